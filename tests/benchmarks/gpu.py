@@ -23,6 +23,7 @@ from support.links import eventually
 
 MODEL = "deepseek-v2-lite"
 MAILBOX = {"connector": "mailbox"}
+NIXL_PATHS = {"NIXL": {}, "NIXL over TCP": round_trip.ONLY_TCP}
 GIB = 2**30
 # Batch, tokens in, tokens out.
 CASES = [(1, 64, 128), (32, 64, 128), (128, 64, 128), (256, 64, 128), (16, 8192, 128)]
@@ -100,12 +101,13 @@ class Bench(contextlib.ExitStack):
         memory = {name: role.call("memory") for name, role in roles.items()}
         unsplit.close()
         steps = _step_times(config, split, ATTENTION_POINTS, shard)
-        shard.call("serve", "nixl")
-        eventually(lambda: "NIXL" in split.call("linked"))
-        results["NIXL"] = _generate_all(split)
+        for name, environment in NIXL_PATHS.items():
+            shard.call("serve", "nixl", environment)
+            eventually(lambda: "NIXL" in split.call("linked"))
+            results[name] = _generate_all(split)
         split.close()
         shard.begin("serve", "auto")
-        for name in ("IPC", "NIXL"):
+        for name in ("IPC", *NIXL_PATHS):
             for case, result in results[name].items():
                 result["of unsplit"] = result["tokens/s"] / results["unsplit"][case]["tokens/s"]
         yield results | {"memory": memory, "steps": steps}

@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
+import os
 import statistics
 import time
+from unittest import mock
 
 import torch
 
@@ -119,7 +121,7 @@ class Shard:
         self._host, self._metrics, self._thread = host, ShardMetrics(), None
         self.serve("auto")
 
-    def serve(self, transport):
+    def serve(self, transport, environment=()):
         """Linked engines fail over to the new server, as they would to another pod."""
         from msgspec.structs import replace
 
@@ -130,9 +132,10 @@ class Shard:
         config = replace(config, options=replace(config.options, transport=transport))
         end = dataclasses.replace(shard.end, config=config)
         listener = eventually(self._listen)
-        self._server = ShardServer(
-            listener, 0, end, shard.model, shard.policy, self._metrics, shard.use_graphs
-        )
+        with mock.patch.dict(os.environ, environment):
+            self._server = ShardServer(
+                listener, 0, end, shard.model, shard.policy, self._metrics, shard.use_graphs
+            )
         self._thread = spawn("shard", self._server.run)
 
     def _listen(self):

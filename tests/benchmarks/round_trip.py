@@ -27,10 +27,11 @@ DEVICE = torch.device("cuda", 0)
 PLAN = CallPlan(
     RowLayout((Field("hidden", torch.float16, WIDTH),)), dict.fromkeys(range(LAYERS), (0,))
 )
+ONLY_TCP = {"UCX_TLS": "tcp,cuda_copy"}
 PATHS = {
     "mailbox, IPC": ("mailbox-ipc", {}),
     "mailbox, NIXL": ("mailbox-nixl", {}),
-    "mailbox, NIXL over TCP": ("mailbox-nixl", {"UCX_TLS": "tcp,cuda_copy"}),
+    "mailbox, NIXL over TCP": ("mailbox-nixl", ONLY_TCP),
     "tcp": ("tcp", {}),
 }
 

@@ -1,6 +1,7 @@
 """What is special about the mailbox. test_connectors.py has what it shares with the others."""
 
 import itertools
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -16,7 +17,15 @@ from afd_runtime.link.routes import FailoverError
 from afd_runtime.link.rows import Field, RowLayout
 from support.children import new_host
 from support.engines import Split, placement
-from support.links import VARIANTS, ToyClient, ToyShard, eventually, sample, with_options
+from support.links import (
+    VARIANTS,
+    ToyClient,
+    ToyProcess,
+    ToyShard,
+    eventually,
+    sample,
+    with_options,
+)
 
 AUTO = {"connector": "mailbox", "failover_seconds": 30}
 IPC, NIXL = VARIANTS["mailbox-ipc"], VARIANTS["mailbox-nixl"]
@@ -136,6 +145,20 @@ def test_nixl_links_that_move_in_mid_transfer_leak_and_break_nothing(own, monkey
         eventually(lambda: sum(shard.links for shard in shards) == 1)
         descriptors.append(psutil.Process().num_fds())
     assert min(descriptors[-5:]) <= max(descriptors[:5]) + 5
+
+
+def test_roles_that_ask_for_different_tcp_segments_carry_large_calls(own, monkeypatch):
+    def ask_for(size):
+        monkeypatch.setenv("UCX_TCP_TX_SEG_SIZE", size)
+        monkeypatch.setenv("UCX_TCP_RX_SEG_SIZE", size)
+
+    monkeypatch.setenv("UCX_TLS", "tcp,cuda_copy")
+    ask_for("16k")
+    shard = own(ToyProcess(NIXL))
+    ask_for("1m")
+    own(ToyClient(NIXL | {"failover_seconds": 0}, shard.host)).linked().step(8000)
+    assert shard.process.poll() is None
+    assert os.environ["UCX_TCP_TX_SEG_SIZE"] == "1m"
 
 
 def test_a_call_that_every_shard_refuses_fails_in_the_end(own):

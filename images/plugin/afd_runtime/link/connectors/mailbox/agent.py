@@ -9,6 +9,7 @@ import contextlib
 import importlib
 import os
 import secrets
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,8 +20,17 @@ from afd_runtime.log import logger
 PACKAGES = ("nixl_cu13", "nixl_cu12")
 KEPT_REMOTES = 256
 """Unused connections are kept, since UCX loses a descriptor at both ends of each that it closes."""
-# A blocking connect to an address that drops packets would stop the shard's loop.
-_UCX_SETTINGS = {"TLS": "^cuda", "TCP_CONN_NB": "y"}
+# UCX's variables win over these.
+_UCX_DEFAULTS = {
+    "TLS": "^cuda",
+    # A blocking connect to an address that drops packets would stop the shard's loop.
+    "TCP_CONN_NB": "y",
+    # Writes then travel in whole segments too, which halves their time.
+    "TCP_PUT_ENABLE": "n",
+}
+# UCX's own 8 KiB triples a read's time. These are part of the protocol and no variable changes
+# them, since a segment larger than the receiver's corrupts its heap.
+_UCX_SEGMENTS = {"TCP_TX_SEG_SIZE": "256k", "TCP_RX_SEG_SIZE": "256k"}
 
 
 def start_agent(config: AFDConfig) -> "Agent | None":
@@ -38,6 +48,16 @@ def start_agent(config: AFDConfig) -> "Agent | None":
     return None
 
 
+@contextlib.contextmanager
+def _hiding_variables(names: Iterable[str]) -> Iterator[None]:
+    """They come back for other users of UCX in this process, such as a KV connector."""
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
 @dataclass
 class Remote:
     name: bytes
@@ -53,8 +73,10 @@ class Agent:
         settings.useProgThread = role == "attention"
         settings.pthrDelay = 10**6
         self.nixl = bindings.nixlAgent(f"afd-{role}-{secrets.token_hex(8)}", settings)
-        ucx = (f"{key}={to}" for key, to in _UCX_SETTINGS.items() if f"UCX_{key}" not in os.environ)
-        self.nixl.createBackend("UCX", {"engine_config": ",".join(ucx)})
+        unset = {key: to for key, to in _UCX_DEFAULTS.items() if f"UCX_{key}" not in os.environ}
+        ucx = (f"{key}={to}" for key, to in (unset | _UCX_SEGMENTS).items())
+        with _hiding_variables(f"UCX_{key}" for key in _UCX_SEGMENTS):
+            self.nixl.createBackend("UCX", {"engine_config": ",".join(ucx)})
         self._remotes: dict[bytes, Remote] = {}
         self._registered: dict[HostMemory, Any] = {}
 
