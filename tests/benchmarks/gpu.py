@@ -23,6 +23,7 @@ from support.links import eventually
 
 MODEL = "deepseek-v2-lite"
 MAILBOX = {"connector": "mailbox"}
+BY_IPC = "mailbox over IPC"
 NIXL_PATHS = {"NIXL": {}, "NIXL over TCP": round_trip.ONLY_TCP}
 GIB = 2**30
 # Batch, tokens in, tokens out.
@@ -95,7 +96,7 @@ class Bench(contextlib.ExitStack):
         shard, host = self.full_shard()
         split = self.engine(config, {"host": host}, *sizes)
         yield
-        assert "IPC" in split.call("linked")
+        assert split.call("linked") == BY_IPC
         results = {"unsplit": _generate_all(unsplit), "IPC": _generate_all(split)}
         roles = {"unsplit": unsplit, "attention": split, "ffn": shard}
         memory = {name: role.call("memory") for name, role in roles.items()}
@@ -119,7 +120,7 @@ class Bench(contextlib.ExitStack):
         ]
         yield
         for engine in engines:
-            engine.call("linked")
+            assert engine.call("linked") == BY_IPC
             engine.call("generate", 32, 64, 4)
         results = {}
         for count in (1, 4):
@@ -139,7 +140,7 @@ class Bench(contextlib.ExitStack):
         shards, hosts = zip(*(self.shard(config, 2048) for _ in range(2)), strict=True)
         engine = self.engine(config, {"host": hosts}, [32], 2048, GIB / 4, 2048)
         yield
-        engine.call("linked")
+        assert engine.call("linked") == BY_IPC
         undisturbed = engine.call("generate", 32, 64, 1500)
         (active,) = (shard for shard in shards if shard.call("counts")["links"])
         engine.begin("generate", 32, 64, 1500)

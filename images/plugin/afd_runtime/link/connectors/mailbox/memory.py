@@ -9,6 +9,9 @@ from typing import Protocol
 
 import torch
 
+_pinned: set["HostMemory"] = set()
+"""Kept mapped until closed: the driver would refuse to pin a later mapping at the same address."""
+
 
 class Memory(Protocol):
     address: int
@@ -31,6 +34,7 @@ class HostMemory:
             from afd_runtime.link.connectors.mailbox import cuda
 
             self.address = cuda.pin(self.host_address, size, device)
+            _pinned.add(self)
 
     @classmethod
     def shared(cls, size: int, device: torch.device) -> "HostMemory":
@@ -62,6 +66,7 @@ class HostMemory:
             from afd_runtime.link.connectors.mailbox import cuda
 
             cuda.unpin(self.host_address, self._device)
+            _pinned.remove(self)
 
 
 def share_device_memory(size: int, device: torch.device) -> Memory:
