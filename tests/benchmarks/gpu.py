@@ -23,6 +23,7 @@ from support.links import eventually
 
 MODEL = "deepseek-v2-lite"
 MAILBOX = {"connector": "mailbox"}
+ONLY_NIXL = {"connector_extra_config": {"transport": "nixl"}}
 BY_IPC = "mailbox over IPC"
 NIXL_PATHS = {"NIXL": {}, "NIXL over TCP": round_trip.ONLY_TCP}
 GIB = 2**30
@@ -78,9 +79,10 @@ class Bench(contextlib.ExitStack):
         arguments = (model, afd, batches, context, cache_bytes)
         return self.start(Engine, *arguments, max_num_batched_tokens=step_tokens)
 
-    def shard(self, config, step_tokens=8192):
+    def shard(self, config, step_tokens=8192, environment=()):
         host, model = new_host(), write_config(config, self._folder)
-        return self.start(Shard, model, MAILBOX, host, max_num_batched_tokens=step_tokens), host
+        options = {"max_num_batched_tokens": step_tokens, "environment": environment}
+        return self.start(Shard, model, MAILBOX, host, **options), host
 
     def full_shard(self):
         self._full_shard = self._full_shard or self.shard(shape(MODEL))
@@ -137,24 +139,24 @@ class Bench(contextlib.ExitStack):
 
     def failover(self):
         config = shape(MODEL, layers=3)
-        shards, hosts = zip(*(self.shard(config, 2048) for _ in range(2)), strict=True)
-        engine = self.engine(config, {"host": hosts}, [32], 2048, GIB / 4, 2048)
+
+        def start(afd, environment):
+            shards, hosts = zip(
+                *(self.shard(config, 2048, environment) for _ in range(2)), strict=True
+            )
+            return shards, self.engine(config, {"host": hosts, **afd}, [32], 2048, GIB / 4, 2048)
+
+        paths = {"IPC": start({}, {}), "NIXL over TCP": start(ONLY_NIXL, round_trip.ONLY_TCP)}
         yield
-        assert engine.call("linked") == BY_IPC
-        undisturbed = engine.call("generate", 32, 64, 1500)
-        (active,) = (shard for shard in shards if shard.call("counts")["links"])
-        engine.begin("generate", 32, 64, 1500)
-        time.sleep(undisturbed["ms/token"] / 2)
-        assert active.call("counts")["batch_rows_count"] < 2 * 3 * 1500, "it finished too soon"
-        active.close()
-        yield {"undisturbed": undisturbed, "killed": engine.result()}
+        for name, (_, engine) in paths.items():
+            assert (engine.call("linked") == BY_IPC) == (name == "IPC")
+        yield {name: _kill_the_active(*roles) for name, roles in paths.items()}
 
     def overlap(self):
         config, hosts = shape(MODEL, layers=8), [new_host(), new_host()]
         sizes = ([8, 32, LONG_BATCH], LONG_CONTEXT + 512, 9.3 * GIB)
-        options = {"connector_extra_config": {"transport": "nixl"}}
         engines = [
-            self.engine(config, {"host": host, "microbatches": count, **options}, *sizes)
+            self.engine(config, {"host": host, "microbatches": count, **ONLY_NIXL}, *sizes)
             for count, host in enumerate(hosts, 1)
         ]
         yield
@@ -180,13 +182,23 @@ class Bench(contextlib.ExitStack):
 
 
 # Each group fits the card.
-GROUPS = [["trips"], ["throughput"], ["sharing", "failover", "overlap"], ["other_model"]]
+GROUPS = [["trips"], ["throughput"], ["sharing", "overlap"], ["failover", "other_model"]]
 
 
 def _generate_all(engine):
     for batch, tokens_in, _ in CASES:
         engine.call("generate", batch, tokens_in, 4)
     return {f"{case[0]} x {case[1]}": engine.call("generate", *case) for case in CASES}
+
+
+def _kill_the_active(shards, engine):
+    undisturbed = engine.call("generate", 32, 64, 1500)
+    (active,) = (shard for shard in shards if shard.call("counts")["links"])
+    engine.begin("generate", 32, 64, 1500)
+    time.sleep(undisturbed["ms/token"] / 2)
+    assert active.call("counts")["batch_rows_count"] < 2 * 3 * 1500, "it finished too soon"
+    active.close()
+    return {"undisturbed": undisturbed, "killed": engine.result()}
 
 
 def _step_times(config, engine, points, shard=None):
@@ -208,6 +220,7 @@ def main():
     parser.add_argument("--profile", type=Path, default="profile.json", help="for `afd plan`")
     args = parser.parse_args()
     os.environ.update(ENVIRONMENT)
+    os.environ.pop("UCX_TLS", None)  # It would make NIXL's two paths one.
     preload("benchmarks.roles", "vllm.entrypoints.llm")
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     results = {"card": subprocess.check_output(query, text=True).splitlines()[0]}

@@ -8,7 +8,6 @@ import json
 import logging
 import os
 import random
-import signal
 import threading
 import time
 
@@ -77,6 +76,12 @@ class Server:
         return self._calls, longest
 
 
+def _family(remote):
+    """With the child that holds attention's end of NIXL."""
+    process = psutil.Process(remote.process.pid)
+    return [process, *process.children()]
+
+
 class Soak:
     def __init__(self, afd, seed):
         self._afd = with_options(afd, link_timeout_seconds=1) | {"ffn_expert_parallel": SHARDS}
@@ -114,10 +119,11 @@ class Soak:
 
     def _hit(self, fault, victim, replace):
         if fault.startswith("freeze"):
-            process = psutil.Process(victim.process.pid)
-            process.send_signal(signal.SIGSTOP)
+            for process in (frozen := _family(victim)):
+                process.suspend()
             time.sleep(self._pick.uniform(0.1, 1.6))
-            process.send_signal(signal.SIGCONT)
+            for process in frozen:
+                process.resume()
             return victim
         if fault == "drain":
             victim.call("stop")
@@ -130,14 +136,14 @@ class Soak:
         return [server.call("progress") for server in self._servers]
 
     def usage(self):
-        processes = {role: psutil.Process(r.process.pid) for role, r in self.veterans.items()}
+        families = {role: _family(remote) for role, remote in self.veterans.items()}
         return {
             role: {
-                "MiB": round(process.memory_info().rss / 2**20),
-                "descriptors": process.num_fds(),
-                "threads": process.num_threads(),
+                "MiB": round(sum(process.memory_info().rss for process in family) / 2**20),
+                "descriptors": sum(process.num_fds() for process in family),
+                "threads": sum(process.num_threads() for process in family),
             }
-            for role, process in processes.items()
+            for role, family in families.items()
         }
 
     def idle_cores(self):
@@ -146,8 +152,10 @@ class Soak:
             server.close()
         self._servers[0].call("rest")
         time.sleep(1)
-        processes = {role: psutil.Process(r.process.pid) for role, r in self.veterans.items()}
-        return {role: process.cpu_percent(3) / 100 for role, process in processes.items()}
+        return {
+            role: sum(process.cpu_percent(3) for process in _family(remote)) / 100
+            for role, remote in self.veterans.items()
+        }
 
     def close(self):
         for remote in (*self._servers, *self._shards.values()):

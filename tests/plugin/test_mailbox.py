@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -12,20 +13,13 @@ import torch
 
 from afd_runtime.config import ConfigError
 from afd_runtime.graphs import buckets
-from afd_runtime.link.connectors.mailbox import agent, format, intake, memory
+from afd_runtime.link import nixl_backend
+from afd_runtime.link.connectors.mailbox import format, intake, memory
 from afd_runtime.link.routes import FailoverError
 from afd_runtime.link.rows import Field, RowLayout
 from support.children import new_host
 from support.engines import Split, placement
-from support.links import (
-    VARIANTS,
-    ToyClient,
-    ToyProcess,
-    ToyShard,
-    eventually,
-    sample,
-    with_options,
-)
+from support.links import VARIANTS, ToyClient, ToyShard, eventually, sample, with_options
 
 AUTO = {"connector": "mailbox", "failover_seconds": 30}
 IPC, NIXL = VARIANTS["mailbox-ipc"], VARIANTS["mailbox-nixl"]
@@ -33,6 +27,10 @@ IPC, NIXL = VARIANTS["mailbox-ipc"], VARIANTS["mailbox-nixl"]
 
 def transport(client):
     return str(client.routes[0].link.channels[0])
+
+
+def nixl_process(client):
+    return psutil.Process(client.exchange._boxes._target._process.pid)
 
 
 class Hold:
@@ -64,7 +62,7 @@ def test_with_no_way_in_common_attention_is_told_why(own):
 
 
 def test_without_nixl_only_asking_for_it_is_an_error(own, monkeypatch):
-    monkeypatch.setattr(agent, "PACKAGES", ("no_such_package",))
+    monkeypatch.setattr(nixl_backend, "PACKAGES", ("no_such_package",))
     own(ToyClient(AUTO, own(ToyShard(AUTO)).host)).linked().step()
     with pytest.raises(ConfigError, match="NIXL is not installed"):
         ToyClient(NIXL, new_host())
@@ -143,7 +141,7 @@ def test_nixl_links_that_move_in_mid_transfer_leak_and_break_nothing(own, monkey
         route._try(other)
         finish()
         eventually(lambda: sum(shard.links for shard in shards) == 1)
-        descriptors.append(psutil.Process().num_fds())
+        descriptors.append(psutil.Process().num_fds() + nixl_process(client).num_fds())
     assert min(descriptors[-5:]) <= max(descriptors[:5]) + 5
 
 
@@ -153,12 +151,44 @@ def test_roles_that_ask_for_different_tcp_segments_carry_large_calls(own, monkey
         monkeypatch.setenv("UCX_TCP_RX_SEG_SIZE", size)
 
     monkeypatch.setenv("UCX_TLS", "tcp,cuda_copy")
-    ask_for("16k")
-    shard = own(ToyProcess(NIXL))
     ask_for("1m")
-    own(ToyClient(NIXL | {"failover_seconds": 0}, shard.host)).linked().step(8000)
-    assert shard.process.poll() is None
+    shard = own(ToyShard(NIXL))
     assert os.environ["UCX_TCP_TX_SEG_SIZE"] == "1m"
+    ask_for("16k")
+    client = own(ToyClient(NIXL | {"failover_seconds": 0}, shard.host)).linked()
+    client.step(8000)
+    assert sample(client.metrics, "attention_resends_total") == 0
+
+
+@pytest.mark.parametrize("transports", ["^cuda", "tcp,cuda_copy"])
+def test_a_call_outlives_a_crash_of_nixl_on_attention(own, monkeypatch, transports):
+    """UCX aborts there when a shard dies in the middle of a transfer."""
+    monkeypatch.setenv("UCX_TLS", transports)
+    stuck = own(Hold())
+    client = own(ToyClient(NIXL, own(ToyShard(NIXL, before=stuck)).host)).linked()
+    finish, crashed = client.start(1, 8000), nixl_process(client)
+    assert stuck.entered.wait(20)
+    crashed.send_signal(signal.SIGABRT)
+    eventually(lambda: crashed.status() == psutil.STATUS_ZOMBIE and crashed.num_threads() == 1)
+    stuck.released.set()
+    finish()
+    assert nixl_process(client) != crashed
+    client.step()
+
+
+def test_nixls_process_ignores_sigterm_and_ends_with_attention(own):
+    client = own(ToyClient(NIXL, own(ToyShard(NIXL)).host)).linked()
+    target, process = client.exchange._boxes._target, nixl_process(client)
+    process.terminate()
+    client.step()
+    target._lifeline.close()  # As the kernel does when attention is killed.
+    assert target._process.wait(20) == 0
+
+
+def test_attention_does_not_start_if_nixl_cannot(monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "no_such_transport")
+    with pytest.raises(OSError, match="NIXL's process did not start"):
+        ToyClient(NIXL, new_host())
 
 
 def test_a_call_that_every_shard_refuses_fails_in_the_end(own):

@@ -1,7 +1,6 @@
 """Attention's boxes, and what it tells a shard about them."""
 
 from afd_runtime.link.connectors.base import Endpoint
-from afd_runtime.link.connectors.mailbox.agent import start_agent
 from afd_runtime.link.connectors.mailbox.format import (
     CONTROL_WORDS,
     ECHO,
@@ -13,6 +12,9 @@ from afd_runtime.link.connectors.mailbox.format import (
 )
 from afd_runtime.link.connectors.mailbox.memory import HostMemory, share_device_memory
 from afd_runtime.link.messages import Offer
+from afd_runtime.link.nixl_backend import nixl_package
+from afd_runtime.link.nixl_target import Exposure, Target
+from afd_runtime.link.wire import LinkError
 
 
 class Boxes:
@@ -24,16 +26,13 @@ class Boxes:
         count = config.shards * config.microbatches
         self.geometry = Geometry.fit(end.plan.layout, count, config.options.mailbox_rows)
         size = self.geometry.size
-        self._agent = start_agent(config)
         self.control = HostMemory.shared(self.geometry.control_size, device)
         by_ipc = config.options.transport != "nixl"
         self._near = share_device_memory(size, device) if by_ipc else None
-        self._far = HostMemory(size, device) if self._agent else None
-        self._metadata = b""
-        if self._agent and self._far:
-            self._agent.register(self.control)
-            self._agent.register(self._far)
-            self._metadata = self._agent.metadata()
+        self._far = self._target = None
+        if package := nixl_package(config):
+            self._far = HostMemory.shared(size, device)
+            self._target = Target(package, [self.control.descriptor, self._far.descriptor])
         self.addresses = [side.address if side else 0 for side in (self._near, self._far)]
         words = self.control.bytes.cast("q")
         self.words = [words[box * CONTROL_WORDS :][:CONTROL_WORDS] for box in range(count)]
@@ -57,6 +56,10 @@ class Boxes:
         return max(self.words[box][POSTED : POSTED + 2])
 
     def offer(self, box: int, lane: int) -> Offer:
+        try:
+            exposure = self._target.exposure() if self._target else Exposure(b"", [0, 0])
+        except OSError as error:
+            raise LinkError(str(error)) from None
         return Offer(
             boxes=self.geometry.boxes,
             capacity=self.geometry.capacity,
@@ -64,7 +67,11 @@ class Boxes:
             lane=lane,
             control_handle=self.control.handle,
             near_handle=self._near.handle if self._near else b"",
-            control_address=self.control.host_address,
-            far_address=self._far.host_address if self._far else 0,
-            nixl_metadata=self._metadata,
+            control_address=exposure.addresses[0],
+            far_address=exposure.addresses[1],
+            nixl_metadata=exposure.metadata,
         )
+
+    def withdraw(self) -> None:
+        if self._target:
+            self._target.close()

@@ -99,6 +99,7 @@ class MailboxExchange:
             for box, state in enumerate(watched):
                 self._watch(box, state, time.monotonic())
                 self._count(self._boxes.words[box], state)
+        self._boxes.withdraw()
 
     def _watch(self, box: int, state: _Watched, now: float) -> None:
         route, control = self.routes[state.shard], self._boxes.words[box]

@@ -12,7 +12,7 @@ from typing import Protocol
 from afd_runtime.link.batches import Batch, Client, Waiting
 from afd_runtime.link.connectors.base import Endpoint, Work
 from afd_runtime.link.connectors.mailbox.access import Access, DirectAccess
-from afd_runtime.link.connectors.mailbox.agent import start_agent
+from afd_runtime.link.connectors.mailbox.agent import Agent
 from afd_runtime.link.connectors.mailbox.format import (
     HOT_SECONDS,
     LANES,
@@ -25,6 +25,7 @@ from afd_runtime.link.connectors.mailbox.moves import MAX_MOVES, Move
 from afd_runtime.link.connectors.mailbox.nixl import NixlAccess
 from afd_runtime.link.guards import Budget, check_call
 from afd_runtime.link.messages import Choice, Offer, Wake
+from afd_runtime.link.nixl_backend import nixl_package
 from afd_runtime.link.wire import LinkError, ViolationError, Wire
 from afd_runtime.log import logger
 
@@ -62,7 +63,8 @@ class MailboxIntake:
         self._end = end
         self._layers = frozenset(end.plan.layers_of(shard))
         self._row_bytes, self._answer_bytes = end.plan.layout.row_bytes, end.plan.layout.hidden.size
-        self._agent = start_agent(end.config)
+        package = nixl_package(end.config)
+        self._agent = Agent(package) if package else None
         self._budget = Budget(end.limits.queued_bytes)
         self._members: list[_Member] = []
         self._hot: list[_Member] = []

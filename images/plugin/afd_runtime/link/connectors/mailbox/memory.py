@@ -25,6 +25,7 @@ class HostMemory:
     def __init__(self, size: int, device: torch.device, descriptor: int = -1) -> None:
         self.size = size
         self.handle = b""
+        self.descriptor = -1
         self._file: object = None
         self._device = device
         self._map = mmap.mmap(descriptor, size)
@@ -43,6 +44,7 @@ class HostMemory:
         descriptor = os.memfd_create(name)
         os.ftruncate(descriptor, size)
         memory = cls(size, device, descriptor)
+        memory.descriptor = descriptor
         memory._file = os.fdopen(descriptor, "rb")
         memory.handle = f"{os.getpid()} {descriptor} {name}".encode()
         return memory

@@ -71,7 +71,7 @@ class NixlAccess:
         self._release_transfers()
         if self._remote:
             self._agent.let_go(self._remote)
-        self._agent.deregister(self._staging)
+        self._agent.deregister(self._staging.host_address)
         return True
 
     def _fail(self) -> None:
@@ -98,7 +98,7 @@ class NixlAccess:
         )
         rows = offer.far_address + geometry.call_offset(offer.box)
         lane = offer.far_address + geometry.lane_offset(offer.box, offer.lane)
-        self._agent.register(self._staging)
+        self._agent.register(local, self._staging.size)
         self._remote = self._agent.connect(offer.nixl_metadata)
         yield from read((local + _WORD, posted, 8))
         self._reached, taken = True, 0
