@@ -81,6 +81,8 @@ def _serve(package: str, *descriptors: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # UCX's hooks take 0.4 s to install, and watch for memory being unmapped, as none is here.
+    os.environ.setdefault("UCX_MEM_MMAP_HOOK_MODE", "none")
     # The package is not run, since it imports torch.
     spec = importlib.util.find_spec(package)
     assert spec is not None
