@@ -71,6 +71,10 @@ class Answer(Message, frozen=True):
     rows: Natural
 
 
+class Sent(Message, frozen=True):
+    """Follows rows that went by a group: their sender was not aborted."""
+
+
 class Entry(Message, frozen=True):
     """A key and value of a torch.distributed rendezvous."""
 

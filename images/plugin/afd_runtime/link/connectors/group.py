@@ -1,6 +1,9 @@
 """The `gloo`, `nccl` and `hccl` carrier: rows travel in a torch.distributed group of two.
 
 Each link has its own group, outside torch's registry, so that it can fail or end alone.
+
+Aborting a group makes its kernels end early and report nothing, which can leave garbage at either
+end. So rows count only if the link was still open afterwards, at both ends.
 """
 
 import contextlib
@@ -19,7 +22,7 @@ import torch
 
 from afd_runtime.link.connectors.base import Endpoint
 from afd_runtime.link.connectors.rendezvous import WireStore
-from afd_runtime.link.messages import Message
+from afd_runtime.link.messages import Message, Sent
 from afd_runtime.link.wire import LinkError, Wire
 from afd_runtime.threads import spawn
 
@@ -102,12 +105,14 @@ class GroupCarrier:
         self.wire.send(message)
         rows = rows.contiguous()
         self._run(lambda: self._move(self._group.send, rows), self._seconds)
+        self.wire.send(Sent())
 
     def receive(self, rows: torch.Tensor) -> None:
         self._run(lambda: self._move(self._group.recv, rows), self._seconds)
+        self.wire.receive(Sent)
 
     def close(self) -> None:
-        self.wire.close()
+        self.wire.close()  # Before the abort, for `_move` to see.
         self._jobs.put(None)
         group, self._group = self._group, None
         if group is not None and self._backend.abort:
@@ -130,6 +135,8 @@ class GroupCarrier:
     def _move(self, operation: Any, rows: torch.Tensor) -> None:
         operation([rows], 1 - self._rank, 0).wait()
         self._synchronize()
+        if self.wire.closed:
+            raise LinkError("the connection was closed")
 
     def _synchronize(self) -> None:
         if self.device.type != "cpu":
