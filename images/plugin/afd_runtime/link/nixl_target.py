@@ -6,6 +6,7 @@ died. Calls lie in the shared memory, so the child's death costs only new links.
 The child runs this module. It imports no torch, to start in a moment and stay small.
 """
 
+import contextlib
 import ctypes
 import importlib.util
 import mmap
@@ -17,6 +18,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 
 import msgspec
 
@@ -77,13 +79,16 @@ class Target:
 
 
 def _serve(package: str, *descriptors: str) -> None:
-    # It must outlast attention's drain, and a core dump would hold up its successor.
+    # It must outlast attention's drain.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
+    # A core dump would hold up its successor. One that goes to a pipe heeds only the filter.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    with contextlib.suppress(OSError):
+        Path("/proc/self/coredump_filter").write_text("0")
     # UCX's hooks take 0.4 s to install, and watch for memory being unmapped, as none is here.
     os.environ.setdefault("UCX_MEM_MMAP_HOOK_MODE", "none")
-    # The package is not run, since it imports torch.
+    # The package is not run, since it imports NumPy, and may import torch.
     spec = importlib.util.find_spec(package)
     assert spec is not None
     sys.modules[package] = importlib.util.module_from_spec(spec)
