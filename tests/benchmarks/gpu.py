@@ -19,11 +19,11 @@ from benchmarks.remote import Remote, preload
 from benchmarks.roles import Engine, Shard, WaitingShard
 from benchmarks.shapes import shape, write_config
 from support.children import SECRET, new_host
-from support.links import eventually
+from support.links import VARIANTS, eventually
 
 MODEL = "deepseek-v2-lite"
 MAILBOX = {"connector": "mailbox"}
-ONLY_NIXL = {"connector_extra_config": {"transport": "nixl"}}
+ONLY_NIXL = VARIANTS["mailbox-nixl"]
 BY_IPC = "mailbox over IPC"
 NIXL_PATHS = {"NIXL": {}, "NIXL over TCP": round_trip.ONLY_TCP}
 GIB = 2**30

@@ -52,8 +52,7 @@ class Backend:
         settings.useProgThread = role == "attention"
         settings.pthrDelay = 10**6
         self.nixl = self.bindings.nixlAgent(f"afd-{role}-{secrets.token_hex(8)}", settings)
-        unset = {key: to for key, to in _UCX_DEFAULTS.items() if f"UCX_{key}" not in os.environ}
-        ucx = (f"{key}={to}" for key, to in (unset | _UCX_SEGMENTS).items())
+        ucx = (f"{key}={to}" for key, to in (_UCX_DEFAULTS | _UCX_SEGMENTS).items())
         with _hiding_variables(f"UCX_{key}" for key in _UCX_SEGMENTS):
             self.nixl.createBackend("UCX", {"engine_config": ",".join(ucx)})
         self._registered: dict[int, Any] = {}

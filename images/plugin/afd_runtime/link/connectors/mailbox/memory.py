@@ -5,7 +5,7 @@ import mmap
 import os
 import secrets
 from pathlib import Path
-from typing import Protocol
+from typing import BinaryIO, Protocol
 
 import torch
 
@@ -25,8 +25,7 @@ class HostMemory:
     def __init__(self, size: int, device: torch.device, descriptor: int = -1) -> None:
         self.size = size
         self.handle = b""
-        self.descriptor = -1
-        self._file: object = None
+        self._file: BinaryIO | None = None
         self._device = device
         self._map = mmap.mmap(descriptor, size)
         self.bytes = memoryview(self._map)
@@ -44,7 +43,6 @@ class HostMemory:
         descriptor = os.memfd_create(name)
         os.ftruncate(descriptor, size)
         memory = cls(size, device, descriptor)
-        memory.descriptor = descriptor
         memory._file = os.fdopen(descriptor, "rb")
         memory.handle = f"{os.getpid()} {descriptor} {name}".encode()
         return memory
@@ -61,6 +59,12 @@ class HostMemory:
                 return cls(size, device, file.fileno())
         except (ValueError, FileNotFoundError):
             raise OSError("attention's process is not visible from here") from None
+
+    @property
+    def descriptor(self) -> int:
+        """Only memory made by `shared` has one."""
+        assert self._file is not None
+        return self._file.fileno()
 
     def close(self) -> None:
         """The pages go with the last view of them."""
