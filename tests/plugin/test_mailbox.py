@@ -181,6 +181,7 @@ def test_nixls_process_ignores_sigterm_and_ends_with_attention(own):
     target, process = client.exchange._boxes._target, nixl_process(client)
     process.terminate()
     client.step()
+    assert nixl_process(client) == process
     target._lifeline.close()  # As the kernel does when attention is killed.
     assert target._process.wait(20) == 0
 
