@@ -185,7 +185,7 @@ class WaitingShard:
         def wait(_layer, rows):
             until = time.perf_counter() + len(rows) * self._row_seconds
             while time.perf_counter() < until:
-                pass
+                server._intake._poll_hot()  # As a real shard does while its GPU computes.
             return zeros[: len(rows)]
 
         policy = Policy(True, 0.05, 1024, 8192)
