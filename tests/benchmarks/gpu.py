@@ -153,8 +153,9 @@ class Bench(contextlib.ExitStack):
         yield {name: _kill_the_active(*roles) for name, roles in paths.items()}
 
     def overlap(self):
-        config, hosts = shape(MODEL, layers=8), [new_host(), new_host()]
-        sizes = ([8, 32, LONG_BATCH], LONG_CONTEXT + 512, 9.3 * GIB)
+        """All layers: with a few, the engine's host work for each step would set the pace."""
+        config, hosts = shape(MODEL), [new_host(), new_host()]
+        sizes = ([8, 32, LONG_BATCH], LONG_CONTEXT + 512, 31.4 * GIB)
         engines = [
             self.engine(config, {"host": host, "microbatches": count, **ONLY_NIXL}, *sizes)
             for count, host in enumerate(hosts, 1)
@@ -181,8 +182,8 @@ class Bench(contextlib.ExitStack):
         yield {"steps": _step_times(config, engine, ATTENTION_POINTS, shard)}
 
 
-# Each group fits the card.
-GROUPS = [["trips"], ["throughput"], ["sharing", "overlap"], ["failover", "other_model"]]
+# Each group fits the card. Overlap needs all of it, so it comes before the full FFN starts.
+GROUPS = [["trips"], ["overlap"], ["throughput"], ["sharing"], ["failover", "other_model"]]
 
 
 def _generate_all(engine):
