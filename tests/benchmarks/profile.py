@@ -142,7 +142,10 @@ def fit(results):
         errors = np.log1p([point.error(device) for point in fitted])
         return np.concatenate([errors, PULL_TO_GUESS * (logarithms - guess)])
 
-    best = np.exp(_least_squares(residuals, guess))
+    # While the GPU's estimate bounds a step, the host's has no slope, so the host also starts slow.
+    of_host = np.array([key.startswith("host") for key in GUESS])
+    ends = [_least_squares(residuals, guess + of_host * np.log(slower)) for slower in (1, 10)]
+    best = np.exp(min(ends, key=lambda end: np.linalg.norm(residuals(end))))
     profile = {
         "kind": KIND,
         "version": VERSION,

@@ -48,6 +48,15 @@ def test_held_out_measurements_have_no_bearing_on_the_fit(results):
     assert fit(changed) == before
 
 
+def test_a_slow_host_changes_the_fitted_host_and_not_the_card(results):
+    """The file's overlap section is from a run of its own."""
+    usual = fit(results)["timings"]
+    slow = fit(read_object(DATA / "h100-slow-host-benchmark.json"))["timings"]
+    for key in ("hostStepUs", "hostSequenceUs"):
+        assert slow.pop(key) > 1.5 * usual.pop(key)
+    assert slow == pytest.approx(usual, rel=0.15)
+
+
 def test_a_run_of_some_sections_gives_a_profile_too(results, tmp_path):
     path = tmp_path / "profile.json"
     write_profile({key: results[key] for key in ("card", "trips")}, path)
