@@ -13,6 +13,8 @@ from benchmarks.profile import fit, points, write_profile
 
 DATA = Path(__file__).with_name("data") / "sizing"
 VERSION_1 = DATA / "profile-version-1.json"
+# Its overlap section is from a run of its own.
+SLOW_HOST = DATA / "h100-slow-host-benchmark.json"
 
 
 @pytest.fixture
@@ -26,6 +28,18 @@ def test_steps_that_were_not_fitted_are_within_20_percent_but_for_the_documented
     assert len(errors) == 38
     misses = {name: error for name, error in errors.items() if abs(error) > 0.2}
     assert misses == pytest.approx({"microbatches 2": -0.203}, abs=0.005)
+
+
+def test_on_a_slow_host_the_shipped_profile_errs_as_documented():
+    device = find_device("H100")
+    errors = {point.name: point.error(device) for point in points(read_object(SLOW_HOST))}
+
+    def worst(part):
+        return max(abs(error) for name, error in errors.items() if part in name)
+
+    assert worst("attention") == pytest.approx(0.55, abs=0.005)
+    assert max(map(worst, ("FFN", "unsplit", "split IPC"))) < 0.1
+    assert errors["microbatches 2"] == pytest.approx(-0.19, abs=0.005)
 
 
 def test_the_shipped_profile_is_what_the_benchmark_writes(results, tmp_path):
@@ -49,9 +63,8 @@ def test_held_out_measurements_have_no_bearing_on_the_fit(results):
 
 
 def test_a_slow_host_changes_the_fitted_host_and_not_the_card(results):
-    """The file's overlap section is from a run of its own."""
     usual = fit(results)["timings"]
-    slow = fit(read_object(DATA / "h100-slow-host-benchmark.json"))["timings"]
+    slow = fit(read_object(SLOW_HOST))["timings"]
     for key in ("hostStepUs", "hostSequenceUs"):
         assert slow.pop(key) > 1.5 * usual.pop(key)
     assert slow == pytest.approx(usual, rel=0.15)
