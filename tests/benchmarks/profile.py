@@ -26,7 +26,7 @@ FITTED = {
 }
 # Two sizes tell NIXL's fixed cost from its rate.
 FITTED_NIXL = {"1 x 64": 1, "256 x 64": 256}
-# Where the fit starts, and where a number stays if no measurement bears on it.
+# Where a number ends up if no measurement bears on it.
 GUESS = {
     "weightsGBps": 2700,
     "cacheGBps": 2700,
@@ -142,10 +142,9 @@ def fit(results):
         errors = np.log1p([point.error(device) for point in fitted])
         return np.concatenate([errors, PULL_TO_GUESS * (logarithms - guess)])
 
-    # While the GPU's estimate bounds a step, the host's has no slope, so the host also starts slow.
-    of_host = np.array([key.startswith("host") for key in GUESS])
-    ends = [_least_squares(residuals, guess + of_host * np.log(slower)) for slower in (1, 10)]
-    best = np.exp(min(ends, key=lambda end: np.linalg.norm(residuals(end))))
+    # While the GPU's estimate bounds a step, the host's has no slope, so the host starts slow.
+    start = guess + np.log([10 if key.startswith("host") else 1 for key in GUESS])
+    best = np.exp(_least_squares(residuals, start))
     profile = {
         "kind": KIND,
         "version": VERSION,
