@@ -14,7 +14,7 @@ import traceback
 from pathlib import Path
 
 from benchmarks import round_trip
-from benchmarks.profile import write_profile
+from benchmarks.profile import LONG_BATCH, LONG_CONTEXT, write_profile
 from benchmarks.remote import Remote, preload
 from benchmarks.roles import Engine, Shard, WaitingShard
 from benchmarks.shapes import shape, write_config
@@ -31,7 +31,6 @@ GIB = 2**30
 CASES = [(1, 64, 128), (32, 64, 128), (128, 64, 128), (256, 64, 128), (16, 8192, 128)]
 ATTENTION_POINTS = [(1, 128), (32, 128), (128, 128), (256, 128), (32, 2048), (16, 8000)]
 FFN_POINTS = [1, 8, 32, 64, 128, 256, 512, 1024, 2048, 4096]
-LONG_BATCH, LONG_CONTEXT = 64, 16384
 ENVIRONMENT = {
     "AFD_LINK_SECRET": SECRET,
     "GLOO_SOCKET_IFNAME": "lo",
