@@ -247,6 +247,11 @@ spec:
                     - fieldPath: .pods
                       message: must divide expertParallel x tensorParallel
                       rule: (self.expertParallel * self.tensorParallel) % self.pods == 0
+                  colocate:
+                    description: 'Puts each server and a set of its own into one pod, where the shards
+                      reach attention''s GPU memory directly. The pod needs the devices of both on one
+                      node. Unset: false.'
+                    type: boolean
                   serversPerSet:
                     description: 'Attention servers for each FFN set. Unset: all servers share one set.'
                     type: integer
@@ -274,9 +279,9 @@ spec:
                   failoverSeconds: 600
                 properties:
                   name:
-                    description: 'What carries activations between the roles. Unset: mailbox on nvidia,
-                      hccl on ascend, and tcp on cpu. Those that end in AFDConnector need an image with
-                      vllm-project/afd-plugin.'
+                    description: 'What carries activations between the roles. Unset: mailbox on nvidia
+                      or with colocate, hccl on ascend, and else tcp. Those that end in AFDConnector need
+                      an image with vllm-project/afd-plugin.'
                     type: string
                     enum:
                     - tcp
@@ -345,13 +350,15 @@ spec:
                         maximum: 2147483647
                         minimum: 1
                       transport:
-                        description: 'mailbox only: CUDA IPC, NIXL, or auto, which takes IPC where it
-                          opens. Unset: auto.'
+                        description: 'mailbox only: forces the path of the rows. ipc is direct, nixl-device
+                          is nixlDevice, and nixl is nixlHost. Unset: auto, with which each link takes
+                          the fastest that works.'
                         type: string
                         enum:
                         - auto
                         - ipc
                         - nixl
+                        - nixl-device
                       mailboxRows:
                         description: 'mailbox only: the rows that a mailbox holds.'
                         type: integer
@@ -1168,8 +1175,9 @@ spec:
             - fieldPath: .connector.name
               message: must be tcp, hccl, CAMP2pAFDConnector or CAMAsyncAFDConnector on ascend
               rule: '!(has(self.connector.name) ? self.connector.name in [''gloo'', ''nccl'', ''mailbox'',
-                ''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector''] : self.accelerator in [''nvidia''])
-                || (self.accelerator != ''ascend'')'
+                ''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector''] : ((has(self.topology.colocate) &&
+                self.topology.colocate) ? self.accelerator in [''nvidia'', ''cpu''] : self.accelerator
+                in [''nvidia''])) || (self.accelerator != ''ascend'')'
             - fieldPath: .connector.name
               message: must be tcp, gloo or mailbox on cpu
               rule: '!(has(self.connector.name) ? self.connector.name in [''nccl'', ''hccl'', ''P2pNcclAFDConnector'',
@@ -1179,7 +1187,8 @@ spec:
               message: this connector takes only link_timeout_seconds, call_timeout_seconds, merge, max_linger_ms,
                 slice_rows
               rule: '!(has(self.connector.name) ? self.connector.name in [''tcp'', ''gloo'', ''nccl'',
-                ''hccl''] : self.accelerator in [''ascend'', ''cpu'']) || (!has(self.connector.options)
+                ''hccl''] : ((has(self.topology.colocate) && self.topology.colocate) ? self.accelerator
+                in [''ascend''] : self.accelerator in [''ascend'', ''cpu''])) || (!has(self.connector.options)
                 || size(dyn(self.connector.options)) == (has(self.connector.options.link_timeout_seconds)
                 ? 1 : 0) + (has(self.connector.options.call_timeout_seconds) ? 1 : 0) + (has(self.connector.options.merge)
                 ? 1 : 0) + (has(self.connector.options.max_linger_ms) ? 1 : 0) + (has(self.connector.options.slice_rows)
@@ -1187,8 +1196,9 @@ spec:
             - fieldPath: .connector.options
               message: this connector takes only link_timeout_seconds, call_timeout_seconds, merge, max_linger_ms,
                 slice_rows, transport, mailboxRows
-              rule: '!(has(self.connector.name) ? self.connector.name in [''mailbox''] : self.accelerator
-                in [''nvidia'']) || (!has(self.connector.options) || size(dyn(self.connector.options))
+              rule: '!(has(self.connector.name) ? self.connector.name in [''mailbox''] : ((has(self.topology.colocate)
+                && self.topology.colocate) ? self.accelerator in [''nvidia'', ''cpu''] : self.accelerator
+                in [''nvidia''])) || (!has(self.connector.options) || size(dyn(self.connector.options))
                 == (has(self.connector.options.link_timeout_seconds) ? 1 : 0) + (has(self.connector.options.call_timeout_seconds)
                 ? 1 : 0) + (has(self.connector.options.merge) ? 1 : 0) + (has(self.connector.options.max_linger_ms)
                 ? 1 : 0) + (has(self.connector.options.slice_rows) ? 1 : 0) + (has(self.connector.options.transport)
@@ -1215,12 +1225,14 @@ spec:
             - fieldPath: .connector.microbatches
               message: must be 1 except with mailbox on nvidia
               rule: '!(has(self.connector.name) ? self.connector.name in [''tcp'', ''gloo'', ''nccl'',
-                ''hccl''] : self.accelerator in [''ascend'', ''cpu'']) || (self.connector.microbatches
+                ''hccl''] : ((has(self.topology.colocate) && self.topology.colocate) ? self.accelerator
+                in [''ascend''] : self.accelerator in [''ascend'', ''cpu''])) || (self.connector.microbatches
                 == 1)'
             - fieldPath: .connector.microbatches
               message: 2 needs nvidia, and no sequenceParallel
-              rule: '!(has(self.connector.name) ? self.connector.name in [''mailbox''] : self.accelerator
-                in [''nvidia'']) || (self.connector.microbatches == 1 || (self.accelerator == ''nvidia''
+              rule: '!(has(self.connector.name) ? self.connector.name in [''mailbox''] : ((has(self.topology.colocate)
+                && self.topology.colocate) ? self.accelerator in [''nvidia'', ''cpu''] : self.accelerator
+                in [''nvidia''])) || (self.connector.microbatches == 1 || (self.accelerator == ''nvidia''
                 && !self.topology.attention.sequenceParallel))'
             - fieldPath: .connector.vllmVersion
               message: is only for upstream connectors
@@ -1336,6 +1348,64 @@ spec:
               rule: '!(has(self.connector.name) ? self.connector.name in [''CAMAsyncAFDConnector''] :
                 false) || (!has(self.connector.options) || !has(self.connector.options.attn_ranks_per_dp)
                 || self.connector.options.attn_ranks_per_dp == self.topology.attention.tensorParallel)'
+            - fieldPath: .accelerator
+              message: with topology.colocate, a shard maps attention's memory, which needs nvidia or
+                cpu
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (self.accelerator in
+                [''nvidia'', ''cpu''])'
+            - fieldPath: .connector.name
+              message: with topology.colocate, the AFD runtime starts the roles, and upstream images lack
+                it; use mailbox
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.connector.name)
+                || !(self.connector.name in [''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector'', ''CAMP2pAFDConnector'',
+                ''CAMAsyncAFDConnector'']))'
+            - fieldPath: .topology.serversPerSet
+              message: with topology.colocate, each server has one set of its own; remove it
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.topology.serversPerSet))'
+            - fieldPath: .topology.minSets
+              message: with topology.colocate, each server has one set of its own; remove it
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (self.topology.minSets
+                == 0)'
+            - fieldPath: .topology.spareSets
+              message: with topology.colocate, each server has one set of its own; remove it
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (self.topology.spareSets
+                == 0)'
+            - fieldPath: .topology.attention.pods
+              message: with topology.colocate, a server and its set are one pod; use 1
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (self.topology.attention.pods
+                == 1)'
+            - fieldPath: .attention.image
+              message: with topology.colocate, both roles run in one container; move it to engine.image
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.attention)
+                || !has(self.attention.image))'
+            - fieldPath: .attention.resources
+              message: with topology.colocate, both roles run in one container; move it to engine.resources
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.attention)
+                || !has(self.attention.resources))'
+            - fieldPath: .attention.device
+              message: with topology.colocate, both roles run in one container; move it to engine.device
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.attention)
+                || !has(self.attention.device))'
+            - fieldPath: .attention.podTemplate
+              message: with topology.colocate, both roles run in one container; move it to engine.podTemplate
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.attention)
+                || !has(self.attention.podTemplate))'
+            - fieldPath: .topology.ffn.pods
+              message: with topology.colocate, a server and its set are one pod; use 1
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (self.topology.ffn.pods
+                == 1)'
+            - fieldPath: .ffn.image
+              message: with topology.colocate, both roles run in one container; move it to engine.image
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.ffn) || !has(self.ffn.image))'
+            - fieldPath: .ffn.resources
+              message: with topology.colocate, both roles run in one container; move it to engine.resources
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.ffn) || !has(self.ffn.resources))'
+            - fieldPath: .ffn.device
+              message: with topology.colocate, both roles run in one container; move it to engine.device
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.ffn) || !has(self.ffn.device))'
+            - fieldPath: .ffn.podTemplate
+              message: with topology.colocate, both roles run in one container; move it to engine.podTemplate
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.ffn) || !has(self.ffn.podTemplate))'
           status:
             description: What the operator last saw.
             type: object

@@ -117,7 +117,7 @@ def test_the_ffn_reads_what_was_declared_in_a_pod_and_under_afd_run(document, ac
     for _, *commands in (in_pods, [pod.argv for pod in lay_out(resource, 0, [])]):
         assert [command[0] for command in commands] == ["afd-ffn"] * 2
         for index, command in enumerate(commands):
-            read, afd = parse_ffn(command[1:])
+            read, afd, _ = parse_ffn(command[1:])
             assert (read.model, read.revision, read.dtype) == ("org/model", "v2", "float32")
             assert (read.max_model_len, read.max_num_seqs, read.quantization) == (64, 8, "fp8")
             assert (read.tensor_parallel_size, read.data_parallel_size) == (1, 1)

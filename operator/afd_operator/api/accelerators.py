@@ -13,6 +13,8 @@ AcceleratorName = Literal["nvidia", "ascend", "cpu"]
 class Accelerator:
     image_name: str
     default_connector: str
+    # The default with topology.colocate. None: that is refused.
+    colocated_connector: str | None = None
     device_resource: str | None = None
     visible_devices_variable: str | None = None
     # Variables that take the pod's IP address.
@@ -30,6 +32,10 @@ class Accelerator:
     driver_paths: tuple[str, ...] = ()
     # Each is passed unless the user's arguments have that flag.
     default_args: tuple[tuple[str, ...], ...] = ()
+
+    def connector(self, colocated: bool) -> str:
+        """For a spec that names none."""
+        return (self.colocated_connector if colocated else None) or self.default_connector
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ ACCELERATORS: Mapping[AcceleratorName, Accelerator] = {
     "nvidia": Accelerator(
         image_name="afd-cuda",
         default_connector="mailbox",
+        colocated_connector="mailbox",
         device_resource="nvidia.com/gpu",
         visible_devices_variable="CUDA_VISIBLE_DEVICES",
     ),
@@ -88,6 +95,7 @@ ACCELERATORS: Mapping[AcceleratorName, Accelerator] = {
     "cpu": Accelerator(
         image_name="afd-cpu",
         default_connector="tcp",
+        colocated_connector="mailbox",
         env={
             "VLLM_TARGET_DEVICE": "cpu",
             # Pods that share a node would otherwise all bind to the same cores.

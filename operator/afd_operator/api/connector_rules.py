@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from afd_operator.api import arguments
 from afd_operator.api.accelerators import ACCELERATORS, AcceleratorName
+from afd_operator.api.colocation_rules import COLOCATED
 from afd_operator.api.connectors import (
     CONNECTORS,
     RELEASES,
@@ -71,8 +72,7 @@ def connector_rules() -> Iterator[Rule]:
 
 def _rule(connectors: list[str], field: str, holds: str, message: str, wrong: Check) -> Rule:
     """A rule for some connectors only. `wrong` returns the complaint, or something false."""
-    by_default = [a for a, row in ACCELERATORS.items() if row.default_connector in connectors]
-    unnamed = f"self.accelerator in {by_default}" if by_default else "false"
+    unnamed = _is_default(connectors)
     applies = f"has(self.connector.name) ? self.connector.name in {connectors} : {unnamed}"
 
     def check(spec: "Spec") -> str | None:
@@ -80,6 +80,17 @@ def _rule(connectors: list[str], field: str, holds: str, message: str, wrong: Ch
         return str(complaint) if complaint else None
 
     return Rule(field, f"!({applies}) || ({holds})", message, check)
+
+
+def _is_default(connectors: list[str]) -> str:
+    """In CEL: whether a spec that names no connector gets one of these."""
+
+    def test(*, colocated: bool) -> str:
+        found = [a for a, row in ACCELERATORS.items() if row.connector(colocated) in connectors]
+        return f"self.accelerator in {found}" if found else "false"
+
+    together, apart = test(colocated=True), test(colocated=False)
+    return apart if together == apart else f"({COLOCATED} ? {together} : {apart})"
 
 
 def _fits(accelerator: AcceleratorName) -> Rule:

@@ -25,8 +25,9 @@ class RuntimeOptions(Schema):
     """The longest that a shard waits for more calls to merge."""
     slice_rows: int | None = Field(None, ge=1, le=2**31 - 1)
     """The most rows of one call in a batch, so that a long prompt does not hold up the others."""
-    transport: Literal["auto", "ipc", "nixl"] | None = None
-    """mailbox only: CUDA IPC, NIXL, or auto, which takes IPC where it opens. Unset: auto."""
+    transport: Literal["auto", "ipc", "nixl", "nixl-device"] | None = None
+    """mailbox only: forces the path of the rows. ipc is direct, nixl-device is nixlDevice, and nixl
+    is nixlHost. Unset: auto, with which each link takes the fastest that works."""
     mailbox_rows: int | None = Field(None, alias="mailboxRows", ge=16, le=8192)
     """mailbox only: the rows that a mailbox holds."""
 
@@ -63,8 +64,9 @@ class ConnectorOptions(RuntimeOptions):
 class ConnectorSettings(Schema):
     # The first three have no default in the CRD, so that a later release may choose better ones.
     name: str | None = Field(None, json_schema_extra={"enum": [*CONNECTORS]})
-    """What carries activations between the roles. Unset: mailbox on nvidia, hccl on ascend, and
-    tcp on cpu. Those that end in AFDConnector need an image with vllm-project/afd-plugin."""
+    """What carries activations between the roles. Unset: mailbox on nvidia or with colocate,
+    hccl on ascend, and else tcp. Those that end in AFDConnector need an image with
+    vllm-project/afd-plugin."""
     gate: Gate | None = None
     """Where the router runs. Unset: attention if async, else ffn."""
     async_: bool | None = Field(None, alias="async")

@@ -29,6 +29,7 @@ _DERIVED_KEYS = {
     "async_dispatch": "spec.connector.async",
     "async_dp": "spec.connector.async",
     **dict.fromkeys(("num_attention_ranks", "num_ffn_ranks"), "spec.topology"),
+    "colocated": "spec.topology.colocate",
     "microbatches": "spec.connector.microbatches",
     "failover_seconds": "spec.connector.failoverSeconds",
     "connector_extra_config": "spec.connector.options",

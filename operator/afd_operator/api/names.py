@@ -20,6 +20,8 @@ POD_INDEX_LABEL: Final = f"{GROUP}/pod-index"
 REVISION_LABEL: Final = f"{GROUP}/revision"
 # Equal on the servers and sets that fit each other.
 LINK_LABEL: Final = f"{GROUP}/link"
+# "true" on a pod that holds a server and its own set.
+COLOCATED_LABEL: Final = f"{GROUP}/colocated"
 
 GROUP_SIZE_ANNOTATION: Final = f"{GROUP}/group-size"
 # Only in a fixed group: the pod's place among the pods of both roles.
@@ -44,6 +46,8 @@ QUALIFIED_NAME: Final = (
 
 HTTP_PORT: Final = 8000
 STATUS_PORT: Final = 7099
+# In a colocated pod attention has STATUS_PORT, and the shards have this one.
+FFN_STATUS_PORT: Final = 7095
 LINK_PORT: Final = 7100
 RENDEZVOUS_PORT: Final = 7098
 

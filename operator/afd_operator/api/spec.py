@@ -7,6 +7,7 @@ from pydantic import Field
 
 from afd_operator.api.accelerators import ACCELERATORS, ASCEND_PRODUCTS, AcceleratorName
 from afd_operator.api.autoscaling import Autoscaling
+from afd_operator.api.colocation_rules import colocation_problems, colocation_rules
 from afd_operator.api.connector_rules import connector_problems, connector_rules
 from afd_operator.api.connector_settings import ConnectorSettings
 from afd_operator.api.connectors import UPSTREAM, Upstream, VllmVersion
@@ -117,11 +118,20 @@ class Spec(Schema):
     autoscaling: Autoscaling | None = None
     """Has an autoscaler move `replicas`."""
 
-    rules = tuple(connector_rules())
+    rules = (*connector_rules(), *colocation_rules())
 
     @property
     def connector_name(self) -> str:
-        return self.connector.name or ACCELERATORS[self.accelerator].default_connector
+        return self.connector.name or ACCELERATORS[self.accelerator].connector(self.colocated)
+
+    @property
+    def colocated(self) -> bool:
+        return bool(self.topology.colocate)
+
+    @property
+    def has_own_sets(self) -> bool:
+        """Whether each server has a set of its own, with which it is made, updated and deleted."""
+        return self.colocated or bool(self.upstream)
 
     @property
     def upstream(self) -> Upstream | None:
@@ -142,9 +152,12 @@ class Spec(Schema):
     def ranks_per_pod(self, role: Role) -> int:
         return self.shape(role).ranks // self.shape(role).pods
 
+    def devices_per_pod(self, role: Role) -> int:
+        return sum(map(self.ranks_per_pod, ROLES if self.colocated else [role]))
+
     def groups(self, role: Role) -> int:
         """How many attention servers, or how many FFN sets, are declared."""
-        if role == "attention" or self.upstream:
+        if role == "attention" or self.has_own_sets:
             return self.replicas
         return self.topology.sets_for(self.replicas)
 
@@ -179,6 +192,7 @@ class Spec(Schema):
 
     def problems(self) -> Iterator[Problem]:
         yield from connector_problems(self)
+        yield from colocation_problems(self)
         yield from self._device_count_problems()
         if self.accelerator == "ascend":
             yield from self._ascend_problems()
@@ -204,8 +218,8 @@ class Spec(Schema):
             yield Problem(f"topology.{role}", f"gives each pod {ranks} ranks, but {fault}")
 
     def _device_count_problems(self) -> Iterator[Problem]:
-        for role in ROLES:
-            device, ranks = self.device_resource(role), self.ranks_per_pod(role)
+        for role in ROLES[:1] if self.colocated else ROLES:
+            device, ranks = self.device_resource(role), self.devices_per_pod(role)
             for name, layer in zip(("engine", role), self.layers(role), strict=True):
                 places = {
                     "resources": layer.resources.written(),

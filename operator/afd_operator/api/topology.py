@@ -103,6 +103,10 @@ class Topology(Schema):
     """One attention server, with one device a rank."""
     ffn: FFNTopology = FFNTopology()
     """One FFN set: a full copy of the FFN weights, with one device a shard."""
+    # With a default in the CRD, every resource would gain a field that an older operator refuses.
+    colocate: bool | None = None
+    """Puts each server and a set of its own into one pod, where the shards reach attention's GPU
+    memory directly. The pod needs the devices of both on one node. Unset: false."""
     servers_per_set: int | None = Field(None, ge=1, le=10000)
     """Attention servers for each FFN set. Unset: all servers share one set."""
     min_sets: Count = 0

@@ -83,6 +83,11 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument(
         "--log-dir", type=Path, help="write each pod's output to DIR/POD.log, not to the terminal"
     )
+    run.add_argument(
+        "--restart",
+        action="store_true",
+        help="start a dead process again, as a kubelet would (default: a death ends the run)",
+    )
     status.add_argument("name", type=_resource_name, metavar="NAME", help="an AFDDeployment")
     status.add_argument("-n", "--namespace", type=_namespace, help="(default: the context's)")
     status.add_argument("--context", help="a context of the kubeconfig (default: the current)")

@@ -24,7 +24,11 @@ def main(options: argparse.Namespace) -> int:
             raise CommandError(f"--log-dir {options.log_dir}: {error.strerror}") from None
     try:
         pods = lay_out(resource, options.port, visible_devices(resource.spec.accelerator))
-        supervise(pods, options.log_dir, lambda line: print(line, flush=True))
+        supervise(pods, options.log_dir, _say, restart=options.restart)
     except RunError as error:
         raise CommandError(str(error)) from None
     return 0
+
+
+def _say(line: str) -> None:
+    print(line, flush=True)

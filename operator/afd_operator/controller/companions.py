@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from afd_operator.api.names import ROLES, Json
+from afd_operator.api.names import ROLES, Json, Role
 from afd_operator.api.resource import Metadata
 from afd_operator.manifests.budget import disruption_budget
 from afd_operator.manifests.pod import GroupManifests
 from afd_operator.manifests.revision import needed_by
 from afd_operator.manifests.service import headless_services
 from afd_operator.planner.budgets import budgets
-from afd_operator.planner.goal import Goal
+from afd_operator.planner.goal import Goal, Revision
 from afd_operator.planner.pods import Pod
 from afd_operator.planner.units import groups_of
 
@@ -18,7 +18,10 @@ def companions_of_pods(
     owner: Metadata, goal: Goal, pods: Sequence[Pod], revisions: Mapping[str, Json]
 ) -> Iterator[Json]:
     servers = goal.current["attention"]
-    links = {pod.link for pod in pods if not pod.fixed} | (set() if goal.fixed else {goal.link})
+    sources: list[Pod | Revision] = [*pods, servers]
+    links: dict[str, Role] = {
+        each.link: "attention" if each.colocated else "ffn" for each in sources if not each.upstream
+    }
     collectives = servers.size > 1 or any(p.role == "attention" and p.group_size > 1 for p in pods)
     yield from headless_services(owner, links, collectives=collectives)
     for budget in budgets(goal, pods):

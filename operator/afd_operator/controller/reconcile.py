@@ -153,7 +153,7 @@ class Reconciliation:
 
     async def _create(self, creations: Sequence[Creation], *, first: bool) -> bool:
         executor = self._executor
-        needs_secret = not all(each.revision.fixed for each in creations)
+        needs_secret = not all(each.revision.upstream for each in creations)
         if not creations or (needs_secret and not await executor.ensure_secret(needed=first)):
             return False
         pods: defaultdict[str, list[Json]] = defaultdict(list)
@@ -178,7 +178,8 @@ class Reconciliation:
         # Deleted here, a spent request is made anew below.
         requests = self._cache.owned(PROVISIONING_REQUEST, self._resource)
         await executor.delete_all(PROVISIONING_REQUEST, filter(is_spent, requests))
-        wanted = declared_objects(declared)
+        colocated = goal.current["attention"].colocated or any(pod.colocated for pod in pods)
+        wanted = declared_objects(declared, colocated=colocated)
         wanted += companions_of_pods(executor.owner, goal, pods, revisions)
         await executor.prune(wanted)
         await executor.ensure(wanted)
@@ -199,8 +200,8 @@ class Reconciliation:
         waiting = [
             pod
             for pod in pods
-            if all((role, pod.link) in running for role in ROLES) and addresses[pod.uid]
-            if pod.started and not (pod.ready or pod.trouble or pod.stops_at)
+            if pod.colocated or all((role, pod.link) in running for role in ROLES)
+            if addresses[pod.uid] and pod.started and not (pod.ready or pod.trouble or pod.stops_at)
         ]
         oldest = min(waiting, key=lambda pod: (pod.created, pod.name), default=None)
         key = Key(self._executor.owner.namespace, self._executor.owner.name)

@@ -3,7 +3,6 @@
 import ipaddress
 import os
 import random
-import re
 import secrets
 import shutil
 import socket
@@ -16,17 +15,19 @@ from pathlib import Path
 from afd_operator.api import arguments, names
 from afd_operator.api.accelerators import ACCELERATORS
 from afd_operator.api.engine import RESERVED_VARIABLES
-from afd_operator.api.names import ROLES
+from afd_operator.api.names import ROLES, Role
 from afd_operator.api.resource import AFDDeployment
 from afd_operator.api.spec import Spec
 from afd_operator.local.devices import deal
 from afd_operator.local.errors import RunError
-from afd_operator.manifests.command import engine_command
+from afd_operator.manifests.colocated import Invocation, supervised
+from afd_operator.manifests.command import REFERENCE, engine_command, literal
 from afd_operator.manifests.defaults import Images, choose_defaults
 from afd_operator.manifests.place import Place
 from afd_operator.manifests.pod_template import with_user_settings
 
 _LOCALHOST = "127.0.0.1"
+_BESIDE_PYTHON = str(Path(sys.executable).parent)
 _MEMORY_FLAG = "--gpu-memory-utilization"
 
 
@@ -36,6 +37,8 @@ class LocalPod:
     place: Place
     argv: list[str]
     env: dict[str, str]
+    # The programs that `argv` starts by name, if it is a colocated pod's supervisor.
+    role_programs: tuple[str, ...] = ()
 
     @property
     def status_url(self) -> str:
@@ -66,6 +69,12 @@ def lay_out(resource: AFDDeployment, port: int, devices: Sequence[str]) -> list[
     places = _places(spec, port)
     hands = deal(devices, [spec.ranks_per_pod(place.role) for place in places])
     holders = Counter(device for hand in hands for device in hand)
+    if spec.colocated:
+        # Both roles name all devices of their pod, and its supervisor deals them out the same way.
+        pairs = zip(hands[::2], hands[1::2], strict=True)
+        visible = [list(dict.fromkeys(server + shards)) for server, shards in pairs for _ in ROLES]
+    else:
+        visible = hands
     shared_env = {
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",
@@ -75,7 +84,7 @@ def lay_out(resource: AFDDeployment, port: int, devices: Sequence[str]) -> list[
     }
 
     pods = []
-    for place, hand in zip(places, hands, strict=True):
+    for place, hand, seen in zip(places, hands, visible, strict=True):
         name = f"{resource.metadata.name}-{place.role}-{place.group}"
         name += f"-{place.index}" if spec.shape(place.role).pods > 1 else ""
         command = engine_command(spec, defaults, place)
@@ -83,7 +92,7 @@ def lay_out(resource: AFDDeployment, port: int, devices: Sequence[str]) -> list[
         env = shared_env | command.env
         env |= dict.fromkeys(accelerator.address_variables, str(place.bind_host))
         if accelerator.visible_devices_variable:
-            env[accelerator.visible_devices_variable] = ",".join(hand)
+            env[accelerator.visible_devices_variable] = ",".join(seen)
         if (sharers := max((holders[device] for device in hand), default=1)) > 1:
             # NCCL refuses two ranks on one GPU unless they seem to be on different hosts.
             env["NCCL_HOSTID"] = f"{name}-{place.bind_host}"
@@ -95,21 +104,35 @@ def lay_out(resource: AFDDeployment, port: int, devices: Sequence[str]) -> list[
         _add_user_env(env, spec, place)
         program, *words = command.program
         pods.append(LocalPod(name, place, [program, *words, *(expand(a, env) for a in args)], env))
+    if spec.colocated:
+        return [_in_one_pod(spec, *pair) for pair in zip(pods[::2], pods[1::2], strict=True)]
     return pods
+
+
+def _in_one_pod(spec: Spec, server: LocalPod, shards: LocalPod) -> LocalPod:
+    roles = {
+        pod.place.role: Invocation(
+            [literal(word) for word in pod.argv],
+            [{"name": name, "value": literal(value)} for name, value in pod.env.items()],
+        )
+        for pod in (server, shards)
+    }
+    both = supervised(spec, server.place, roles)
+    argv = [expand(word, {}) for word in both.argv]
+    env = {variable["name"]: expand(variable["value"], {}) for variable in both.env}
+    return LocalPod(server.name, server.place, argv, env, (server.argv[0], shards.argv[0]))
 
 
 def expand(text: str, env: Mapping[str, str]) -> str:
     """Does what a kubelet does to a container's arguments and variables."""
-    return re.sub(
-        r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[0] == "$$" else env.get(m[1], m[0]), text
-    )
+    return REFERENCE.sub(lambda m: "$" if m[0] == "$$" else env.get(m[1], m[0]), text)
 
 
 def find_program(name: str) -> str:
-    beside = str(Path(sys.executable).parent)
-    if found := shutil.which(name) or shutil.which(name, path=beside):
+    if found := shutil.which(name) or shutil.which(name, path=_BESIDE_PYTHON):
         return found
-    raise RunError(f"{name} is neither on PATH nor in {beside}; install vllm and afd-runtime")
+    advice = "install vllm and afd-runtime"
+    raise RunError(f"{name} is neither on PATH nor in {_BESIDE_PYTHON}; {advice}")
 
 
 def _inherited_env() -> dict[str, str]:
@@ -117,6 +140,8 @@ def _inherited_env() -> dict[str, str]:
     env = {name: value for name, value in os.environ.items() if name not in RESERVED_VARIABLES}
     if "VLLM_PLUGINS" in env:
         env["VLLM_PLUGINS"] += ",afd"
+    # A colocated pod's supervisor has to find the programs that `find_program` finds.
+    env["PATH"] = os.pathsep.join([*os.get_exec_path(), _BESIDE_PYTHON])
     return env
 
 
@@ -135,9 +160,11 @@ def _add_user_env(env: dict[str, str], spec: Spec, place: Place) -> None:
 
 
 def _places(spec: Spec, http_port: int) -> list[Place]:
+    """With colocate, each server's place is followed by that of its shards."""
+    shard_role: Role = "attention" if spec.colocated else "ffn"
     members = [
         (role, group, index)
-        for role in ROLES
+        for role in (ROLES[:1] if spec.colocated else ROLES)
         for group in range(spec.groups(role))
         for index in range(spec.shape(role).pods)
     ]
@@ -147,24 +174,28 @@ def _places(spec: Spec, http_port: int) -> list[Place]:
     servers = spec.groups("attention")
     if http_port and not _is_free(_LOCALHOST, http_port):
         raise RunError(f"port {http_port} is in use or not allowed; choose another with --port")
-    # The API, the status, two for each server's rendezvous, and a pod's shards.
-    base = _free_ports(2 + 2 * servers + spec.ranks_per_pod("ffn"))
-    return [
+    # The API, two for the status, two for each server's rendezvous, and a pod's shards.
+    base = _free_ports(3 + 2 * servers + spec.ranks_per_pod("ffn"))
+    places = [
         Place(
             role=role,
             group=str(group),
             index=index,
-            ffn_host=[address for member, address in hosts.items() if member[0] == "ffn"],
+            ffn_host=[address for member, address in hosts.items() if member[0] == shard_role],
             first_pod_host=hosts[role, group, 0],
             bind_host=host,
             http_host=host if group else _LOCALHOST,
             http_port=http_port or base,
             status_port=base + 1,
-            rendezvous_port=base + 3 + 2 * group,
-            link_port=base + 2 + 2 * servers,
+            ffn_status_port=base + 2,
+            rendezvous_port=base + 4 + 2 * group,
+            link_port=base + 3 + 2 * servers,
         )
         for (role, group, index), host in hosts.items()
     ]
+    if spec.colocated:
+        return [each for place in places for each in (place, place.of_own_shards())]
+    return places
 
 
 def _free_ports(count: int) -> int:

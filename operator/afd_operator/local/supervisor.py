@@ -1,111 +1,100 @@
 """Starts the would-be pods, watches them, and leaves none behind."""
 
-import contextlib
-import ctypes
 import http.client
-import os
 import signal
-import subprocess
-import sys
-import threading
 import time
 import urllib.parse
-from collections import deque
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from afd_operator.api.names import ROLES
 from afd_operator.local.errors import RunError
 from afd_operator.local.layout import LocalPod, find_program
+from afd_operator.local.process import Process
 
 _POLL_SECONDS = 0.25
 _REPORT_SECONDS = 30
 # For each role. Whoever pressed Ctrl-C does not want to wait out a pod's grace period.
 _STOP_SECONDS = 10
-_PR_SET_PDEATHSIG = 1
+# A kubelet's back-off, whose first restart is immediate.
+_FIRST_DELAY_SECONDS = 10
+_LONGEST_DELAY_SECONDS = 300
+_FORGIVEN_AFTER_SECONDS = 600
+
+Say = Callable[[str], None]
 
 
-class _Process:
-    def __init__(self, pod: LocalPod, program: str, log_dir: Path | None) -> None:
-        self.pod = pod
-        self._tail: deque[str] = deque(maxlen=30)
-        self._log = (log_dir / f"{pod.name}.log").open("w", buffering=1) if log_dir else None
-        prctl = ctypes.CDLL(None).prctl
-        self.child = subprocess.Popen(
-            [program, *pod.argv[1:]],
-            env={"PYTHONUNBUFFERED": "1", **pod.env},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            # One signal then reaches its workers too, and Ctrl-C reaches only the supervisor.
-            start_new_session=True,
-            # Stops it even if the supervisor is killed.
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM)),
-        )
-        self.reader = threading.Thread(target=self._copy_output, daemon=True)
+class _Unit:
+    """The pods that restart together: all of a server's, or one of a set's."""
 
-    def _copy_output(self) -> None:
-        for line in self.child.stdout or ():
-            self._tail.append(line)
-            # Reading must go on whatever becomes of the output, or the engine would block.
-            with contextlib.suppress(OSError):
-                if self._log:
-                    self._log.write(line)
-                else:
-                    sys.stderr.write(f"[{self.pod.name}] {line}")
-        if self._log:
-            self._log.close()
+    def __init__(self, pods: Sequence[LocalPod], log_dir: Path | None, say: Say) -> None:
+        self.pods, self._log_dir, self._say = pods, log_dir, say
+        self.processes: list[Process] = []
+        self._started_at = self._restart_at = 0.0
+        self._next_delay = 0
 
-    def cause_of_death(self) -> str:
-        self.reader.join(timeout=1)
-        code = self.child.returncode
-        how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
-        return f"{self.pod.name} {how}. Its last output:\n{''.join(self._tail.copy()).rstrip()}"
+    def start(self, *, again: bool = False) -> None:
+        self._started_at = time.monotonic()
+        for pod in self.pods:
+            self.processes.append(process := Process(pod, self._log_dir, again=again))
+            self._say(f"Started {pod.name}: pid {process.child.pid}, status {pod.status_url}")
 
-    def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.child.pid, signal.SIGKILL)
-        self.child.wait()
-        if self.reader.is_alive():
-            self.reader.join(timeout=2)
+    def cause_of_death(self) -> str | None:
+        dead = (process for process in self.processes if process.child.poll() is not None)
+        return next((process.cause_of_death() for process in dead), None)
+
+    def back_off(self) -> None:
+        while self.processes:
+            self.processes.pop().kill()
+        now = time.monotonic()
+        delay = 0 if now - self._started_at > _FORGIVEN_AFTER_SECONDS else self._next_delay
+        self._next_delay = min(max(2 * delay, _FIRST_DELAY_SECONDS), _LONGEST_DELAY_SECONDS)
+        self._restart_at = now + delay
+        self._say(f"Restarting {', '.join(pod.name for pod in self.pods)} in {delay} s")
+
+    def restart_when_due(self) -> None:
+        if not self.processes and time.monotonic() >= self._restart_at:
+            self.start(again=True)
 
 
-def supervise(pods: Sequence[LocalPod], log_dir: Path | None, say: Callable[[str], None]) -> None:
-    """Runs until a signal asks it to stop. Raises RunError if a process dies."""
+def supervise(pods: Sequence[LocalPod], log_dir: Path | None, say: Say, *, restart: bool) -> None:
+    """Runs until a signal asks it to stop. Without `restart`, a death raises RunError."""
     signals: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: signals.append(received))
-    programs = [find_program(pod.argv[0]) for pod in pods]
-    processes: list[_Process] = []
+    members: defaultdict[str, list[LocalPod]] = defaultdict(list)
+    for pod in pods:
+        # A missing program is reported before anything has started.
+        for program in (pod.argv[0], *pod.role_programs):
+            find_program(program)
+        members[pod.place.group if pod.place.role == "attention" else pod.name].append(pod)
+    units = [_Unit(each, log_dir, say) for each in members.values()]
     try:
-        for pod, program in zip(pods, programs, strict=True):
-            try:
-                processes.append(_Process(pod, program, log_dir))
-            except (OSError, ValueError) as error:
-                raise RunError(f"cannot start {pod.name}: {error}") from None
-        # Threads only now, since preexec_fn is unsafe beside them.
-        for process in processes:
-            process.reader.start()
-            pod = process.pod
-            say(f"Started {pod.name}: pid {process.child.pid}, status {pod.status_url}")
-        _watch(processes, signals, say)
+        for unit in units:
+            unit.start()
+        _watch(units, signals, say, restart=restart)
     finally:
-        _stop(processes, hurry=lambda: len(signals) > 1)
+        _stop([each for unit in units for each in unit.processes], lambda: len(signals) > 1)
 
 
-def _watch(processes: list[_Process], signals: list[int], say: Callable[[str], None]) -> None:
+def _watch(units: list[_Unit], signals: list[int], say: Say, *, restart: bool) -> None:
+    pods = [pod for unit in units for pod in unit.pods]
     ready, reported = False, time.monotonic()
     while not signals:
-        for process in processes:
-            if process.child.poll() is not None:
-                raise RunError(process.cause_of_death())
+        for unit in units:
+            if cause := unit.cause_of_death():
+                if not restart:
+                    raise RunError(cause)
+                say(cause)
+                unit.back_off()
+                ready, reported = False, time.monotonic()
+            unit.restart_when_due()
         if not ready:
-            waiting = [f"{p.pod.name} ({why})" for p in processes if (why := _why_unready(p.pod))]
+            waiting = [f"{pod.name} ({why})" for pod in pods if (why := _why_unready(pod))]
             if not waiting:
                 ready = True
-                say("Ready: " + " ".join(url for p in processes if (url := p.pod.api_url)))
+                say("Ready: " + " ".join(url for pod in pods if (url := pod.api_url)))
             elif time.monotonic() - reported > _REPORT_SECONDS:
                 reported = time.monotonic()
                 say(f"Waiting for {', '.join(waiting)}")
@@ -130,13 +119,15 @@ def _why_unready(pod: LocalPod) -> str | None:
     return None
 
 
-def _stop(processes: list[_Process], hurry: Callable[[], bool]) -> None:
+def _stop(processes: list[Process], hurry: Callable[[], bool]) -> None:
     # Attention first: it needs the FFN to finish its streams.
     for role in ROLES:
         stopping = [process for process in processes if process.pod.place.role == role]
         for process in stopping:
             process.child.terminate()
-        deadline = time.monotonic() + _STOP_SECONDS
+        # A colocated pod stops its two roles one after the other.
+        turns = max([1, *(len(process.pod.role_programs) for process in stopping)])
+        deadline = time.monotonic() + turns * _STOP_SECONDS
         while time.monotonic() < deadline and not hurry():
             if all(process.child.poll() is not None for process in stopping):
                 break

@@ -7,7 +7,7 @@ from afd_operator.manifests.metadata import child_metadata, child_name
 
 
 def disruption_budget(owner: Metadata, role: Role | None, link: str, pods: int) -> Json:
-    """With no role, it covers the pods of fixed groups."""
+    """With no role, it covers the pods of fixed groups, or colocated ones."""
     labels = {names.DEPLOYMENT_LABEL: owner.name, names.LINK_LABEL: link}
     return {
         "apiVersion": "policy/v1",

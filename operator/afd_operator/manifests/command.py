@@ -4,6 +4,7 @@ Both are in Kubernetes' notation: $(NAME) stands for a variable, and $$ for a do
 """
 
 import json
+import re
 from dataclasses import dataclass
 
 from afd_operator.api import arguments, names
@@ -19,6 +20,8 @@ from afd_operator.manifests.shutdown import Shutdown, shutdown_times
 
 # vLLM's own default, kept on top of the time that a step may spend waiting for an FFN set.
 _STEP_SECONDS = 300
+# Matches $$, or $(NAME) with the name as its group.
+REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 
 
 @dataclass(frozen=True)
@@ -143,6 +146,9 @@ def _afd_config(spec: Spec, defaults: Defaults, place: Place) -> Json:
     }
     if place.role == "attention":
         config |= {"host": place.ffn_host, "failover_seconds": spec.connector.failover_seconds}
+        if spec.colocated:
+            # It tells its own shards from other replicas' by the name of their set.
+            config |= {"colocated": True, "ffn_set": place.group}
     else:
         config |= {"ffn_set": place.group, "ffn_pod_index": place.index}
     if place.bind_host:

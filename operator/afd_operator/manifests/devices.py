@@ -17,7 +17,7 @@ def device_settings(resource: AFDDeployment, role: Role) -> Json:
     pod_spec: Json = {"containers": [engine]}
     annotations = {}
     if name := spec.device_resource(role):
-        count = {name: str(spec.ranks_per_pod(role))}
+        count = {name: str(spec.devices_per_pod(role))}
         engine["resources"] = {"requests": count, "limits": count}
     for template in claim_templates(resource, role):
         engine["resources"] = {"claims": [{"name": _CLAIM}]}
@@ -44,7 +44,7 @@ def claim_templates(resource: AFDDeployment, role: Role) -> list[Json]:
     exactly = {
         "deviceClassName": class_name,
         "allocationMode": "ExactCount",
-        "count": spec.ranks_per_pod(role),
+        "count": spec.devices_per_pod(role),
     }
     # It cannot be changed, so another request gets another name.
     name = child_name(owner, role, "devices", digest([owner.uid, exactly], 5))

@@ -6,9 +6,10 @@ from afd_operator.api.resource import Metadata
 from afd_operator.manifests.metadata import child_metadata, child_name
 
 
-def network_policy(owner: Metadata) -> Json:
+def network_policy(owner: Metadata, *, colocated: bool) -> Json:
     own = {"matchLabels": {names.DEPLOYMENT_LABEL: owner.name}}
-    public = [{"protocol": "TCP", "port": port} for port in (names.HTTP_PORT, names.STATUS_PORT)]
+    ports = [names.HTTP_PORT, names.STATUS_PORT, *([names.FFN_STATUS_PORT] if colocated else [])]
+    public = [{"protocol": "TCP", "port": port} for port in ports]
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",

@@ -1,6 +1,7 @@
 """Which pod a command line is for, and where its peers are."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from afd_operator.api import names
 from afd_operator.api.names import Role
@@ -21,7 +22,12 @@ class Place:
     http_port: int = names.HTTP_PORT
     link_port: int = names.LINK_PORT
     status_port: int = names.STATUS_PORT
+    ffn_status_port: int = names.FFN_STATUS_PORT
     rendezvous_port: int = names.RENDEZVOUS_PORT
+
+    def of_own_shards(self) -> Self:
+        """The place of the shards that share a pod with this server."""
+        return replace(self, role="ffn", status_port=self.ffn_status_port)
 
     @property
     def serves_http(self) -> bool:

@@ -10,6 +10,7 @@ from afd_operator.api.resource import AFDDeployment
 from afd_operator.api.schema import InvalidResource, Problem
 from afd_operator.api.spec import Spec
 from afd_operator.manifests import health, placeholders
+from afd_operator.manifests.colocated import Invocation, supervised
 from afd_operator.manifests.command import Command, engine_command
 from afd_operator.manifests.defaults import Defaults
 from afd_operator.manifests.devices import device_settings
@@ -44,6 +45,8 @@ def pod_templates(
         template = merge_pod(template, device_settings(resource, role))
         template = merge_pod(template, gang_settings(spec.scheduling, role, len(members)))
         template = with_user_settings(template, spec, role)
+        if spec.colocated:
+            _add_own_shards(template, resource, defaults, place)
         _finish(template["spec"], spec)
         if "attention" in roles and len(members) > 1:
             _join_collective(template["spec"], resource, [*hosts.values()])
@@ -74,7 +77,7 @@ def _template(resource: AFDDeployment, defaults: Defaults, place: Place) -> Json
         "containers": [engine],
         "volumes": [{"name": mount["name"], **source} for mount, source in volumes],
         "restartPolicy": "Always",
-        "terminationGracePeriodSeconds": command.shutdown.grace,
+        "terminationGracePeriodSeconds": _grace(spec, defaults, place, command),
         "automountServiceAccountToken": False,
         # A Service named vllm would otherwise set VLLM_PORT to something that vLLM rejects.
         "enableServiceLinks": False,
@@ -88,6 +91,30 @@ def _template(resource: AFDDeployment, defaults: Defaults, place: Place) -> Json
         port = place.http_port if place.serves_http else place.status_port
         annotations |= {"prometheus.io/scrape": "true", "prometheus.io/port": str(port)}
     return {"metadata": {"annotations": annotations}, "spec": pod_spec}
+
+
+def _grace(spec: Spec, defaults: Defaults, place: Place, command: Command) -> int:
+    if spec.colocated and place.role == "attention":
+        # The shards begin to drain once attention has stopped.
+        shards = engine_command(spec, defaults, place.of_own_shards())
+        return command.shutdown.grace + shards.shutdown.grace
+    return command.shutdown.grace
+
+
+def _add_own_shards(
+    template: Json, resource: AFDDeployment, defaults: Defaults, place: Place
+) -> None:
+    """Turns a server's pod into a colocated one. Its probes go on following attention alone."""
+    bare = _template(resource, defaults, place.of_own_shards())
+    engine = template["spec"]["containers"][0]
+    shards = with_user_settings(bare, resource.spec, "ffn")["spec"]["containers"][0]
+    roles = {
+        role: Invocation([*container["command"], *container["args"]], container["env"])
+        for role, container in zip(names.ROLES, (engine, shards), strict=True)
+    }
+    both = supervised(resource.spec, place, roles)
+    engine |= {"command": both.argv[:1], "args": both.argv[1:], "env": both.env}
+    template["metadata"].setdefault("labels", {})[names.COLOCATED_LABEL] = "true"
 
 
 def _finish(pod_spec: Json, spec: Spec) -> None:
@@ -179,7 +206,9 @@ def _ports(spec: Spec, place: Place) -> list[Json]:
     ports = {"http": place.http_port} if place.serves_http else {}
     if not spec.upstream:
         ports["status"] = place.status_port
-        if place.role == "ffn":
+        if spec.colocated:
+            ports["ffn-status"] = place.ffn_status_port
+        if place.role == "ffn" or spec.colocated:
             ports |= {f"link-{i}": place.link_port + i for i in range(spec.ranks_per_pod("ffn"))}
     elif not place.index:
         if place.role == "ffn":

@@ -1,6 +1,6 @@
 """Everything that the operator would create for a new resource."""
 
-from afd_operator.api.names import Json
+from afd_operator.api.names import Json, Role
 from afd_operator.api.resource import AFDDeployment
 from afd_operator.manifests.autoscaler import autoscaler
 from afd_operator.manifests.budget import disruption_budget
@@ -17,13 +17,15 @@ def render(resource: AFDDeployment, images: Images) -> list[Json]:
     """What the operator draws at random is left out: groups are numbered, the secret is empty."""
     owner, spec, link = resource.metadata, resource.spec, link_of(resource)
     revisions = current_revisions(resource, images, {})
-    if spec.upstream:
+    if spec.has_own_sets:
         del revisions["ffn"]
-        made = headless_services(owner, [], collectives=True)
+    if spec.upstream:
+        made = headless_services(owner, {}, collectives=True)
     else:
         collectives = spec.topology.attention.pods > 1
-        made = [link_secret(owner, ""), *headless_services(owner, [link], collectives=collectives)]
-    made += declared_objects(resource)
+        links: dict[str, Role] = {link: "attention" if spec.colocated else "ffn"}
+        made = [link_secret(owner, ""), *headless_services(owner, links, collectives=collectives)]
+    made += declared_objects(resource, colocated=spec.colocated)
     for role, revision in revisions.items():
         made += needed_by(revision)
         groups = [GroupManifests(owner, revision, str(each)) for each in range(spec.groups(role))]
@@ -31,16 +33,16 @@ def render(resource: AFDDeployment, images: Images) -> list[Json]:
             made += [*group.for_schedulers(awaits_nodes=True), *group.pods()]
         if groups:
             pods = spec.rollout.pods_to_keep([group.size for group in groups], len(groups))
-            made.append(disruption_budget(owner, None if spec.upstream else role, link, pods))
+            made.append(disruption_budget(owner, None if spec.has_own_sets else role, link, pods))
     return [*made, *revisions.values()]
 
 
-def declared_objects(resource: AFDDeployment) -> list[Json]:
-    """Those that follow from the spec alone, whatever pods there are."""
+def declared_objects(resource: AFDDeployment, *, colocated: bool) -> list[Json]:
+    """Those that follow from the spec, and from whether any pod is or will be colocated."""
     owner, spec = resource.metadata, resource.spec
     made = [client_service(owner, spec.service)]
     if spec.network_policy:
-        made.append(network_policy(owner))
+        made.append(network_policy(owner, colocated=colocated))
     if spec.service.inference_pool:
         made.append(inference_pool(owner, spec.service.inference_pool.endpoint_picker))
     if spec.autoscaling:

@@ -31,20 +31,20 @@ def link_of(resource: AFDDeployment) -> str:
             spec.topology.ffn.written(),
             _without(spec.connector.written(), "failoverSeconds"),
             _without(spec.engine.written(), "resources", "device", "podTemplate"),
-            *filter(None, [spec.scheduling.topology_key, _model_flags(spec)]),
+            *filter(None, [spec.scheduling.topology_key, _model_flags(spec), spec.colocated]),
         ]
     )
 
 
 def revision_name(resource: AFDDeployment, role: Role) -> str:
     spec = resource.spec
-    role = "attention" if spec.upstream else role
+    role = "attention" if spec.has_own_sets else role
     written = [link_of(resource), *(layer.written() for layer in spec.layers(role))]
     if role == "attention":
         written += [spec.model.written(), spec.connector.written(), spec.shape(role).written()]
     else:
         written.append(_without(spec.model.written(), "servedName"))
-    if spec.upstream:
+    if spec.has_own_sets:
         written.append(spec.ffn.written())
     written += filter(None, [spec.scheduling.written()])
     return child_name(resource.metadata, role, digest(written))
@@ -55,7 +55,7 @@ def current_revisions(
 ) -> dict[Role, Json]:
     """Each role's revision for this spec: the one in `existing`, or else a new one.
 
-    A fixed group has one revision for both roles.
+    A fixed group, like a colocated pod, has one revision for both roles.
     """
     link = link_of(resource)
     defaults = choose_defaults(resource.spec, images)
@@ -66,7 +66,7 @@ def current_revisions(
             defaults = dataclasses.replace(defaults, **pinned)
     number = 1 + max((other["revision"] for other in existing.values()), default=0)
     revisions: dict[Role, Json] = {}
-    for roles in [ROLES] if resource.spec.upstream else [(role,) for role in ROLES]:
+    for roles in [ROLES] if resource.spec.has_own_sets else [(role,) for role in ROLES]:
         found = existing.get(revision_name(resource, roles[0]))
         revisions |= dict.fromkeys(
             roles, found or _revision(resource, roles, link, defaults, number)
@@ -83,7 +83,10 @@ def _revision(
     resource: AFDDeployment, roles: Sequence[Role], link: str, defaults: Defaults, number: int
 ) -> Json:
     spec, role = resource.spec, roles[0]
-    data = {
+    if spec.colocated:
+        # The shards have no pods, but run in their server's.
+        roles = [role]
+    data: Json = {
         "defaults": dataclasses.asdict(defaults),
         "pods": pod_templates(resource, roles, link, defaults),
         "scheduling": spec.scheduling.written(),
@@ -91,6 +94,8 @@ def _revision(
     }
     if spec.upstream:
         data["roles"] = {each: spec.shape(each).pods for each in roles}
+    if spec.colocated:
+        data["colocated"] = True
     labels = {names.ROLE_LABEL: role, names.LINK_LABEL: link}
     return {
         "apiVersion": "apps/v1",

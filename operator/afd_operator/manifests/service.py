@@ -1,9 +1,9 @@
 """The Service that clients call, and the headless ones through which pods find each other."""
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 from afd_operator.api import names
-from afd_operator.api.names import Json
+from afd_operator.api.names import Json, Role
 from afd_operator.api.resource import Metadata
 from afd_operator.api.routing import ServiceSettings
 from afd_operator.manifests.metadata import child_metadata, child_name
@@ -28,11 +28,16 @@ def client_service(owner: Metadata, settings: ServiceSettings) -> Json:
     return _service(metadata, spec)
 
 
-def headless_services(owner: Metadata, links: Iterable[str], *, collectives: bool) -> list[Json]:
-    """Each link has a Service of its own, so a server finds only the sets that fit it."""
+def headless_services(
+    owner: Metadata, links: Mapping[str, Role], *, collectives: bool
+) -> list[Json]:
+    """Each link has a Service of its own, so a server finds only the sets that fit it.
+
+    `links` gives the role of the pods that hold each link's shards: attention, if it is colocated.
+    """
     wanted = []
-    for link in sorted(links):
-        labels = {names.ROLE_LABEL: "ffn", names.LINK_LABEL: link}
+    for link, role in sorted(links.items()):
+        labels = {names.ROLE_LABEL: role, names.LINK_LABEL: link}
         wanted.append(_headless(owner, ffn_service_name(owner, link), labels))
     if collectives:
         wanted.append(_headless(owner, peer_service_name(owner), {}))

@@ -20,18 +20,25 @@ class Revision:
     number: int
     # Its groups hold a server and its set. They are planned as servers that need no set.
     fixed: bool = False
+    # A fixed group of one pod, which runs the AFD runtime and so has links like any other server.
+    colocated: bool = False
 
     @classmethod
     def of(cls, revision: Json) -> Self:
-        metadata = revision["metadata"]
+        metadata, colocated = revision["metadata"], "colocated" in revision["data"]
         return cls(
             name=metadata["name"],
             role=metadata["labels"][names.ROLE_LABEL],
             link=metadata["labels"][names.LINK_LABEL],
             size=len(revision["data"]["pods"]),
             number=revision["revision"],
-            fixed="roles" in revision["data"],
+            fixed=colocated or "roles" in revision["data"],
+            colocated=colocated,
         )
+
+    @property
+    def upstream(self) -> bool:
+        return self.fixed and not self.colocated
 
 
 @dataclass(frozen=True)

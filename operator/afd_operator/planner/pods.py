@@ -49,11 +49,17 @@ class Pod:
     last_failure: Trouble | None = None
     ended_at: float = math.inf
     fixed: bool = False
+    # It holds a server and its set, and so is a fixed group by itself.
+    colocated: bool = False
     scheduled: bool = False
     # It waits for the nodes of a ProvisioningRequest.
     awaits_request: bool = False
     # Its node has been cordoned under it.
     displaced: bool = False
+
+    @property
+    def upstream(self) -> bool:
+        return self.fixed and not self.colocated
 
     @classmethod
     def of(cls, pod: Json, cordoned: Mapping[str, float] = {}) -> Self | None:
@@ -69,7 +75,7 @@ class Pod:
         ended = bool(stop) or status.get("phase") in ("Failed", "Succeeded")
         reason, _, message = annotations.get(names.LAST_FAILURE_ANNOTATION, "").partition(": ")
         ready = not ended and conditions.get("Ready", {}).get("status") == "True"
-        deleted = metadata.get("deletionTimestamp")
+        deleted, colocated = metadata.get("deletionTimestamp"), names.COLOCATED_LABEL in labels
         if labels.get(names.ROLE_LABEL) not in names.ROLES:
             return None
         try:
@@ -92,7 +98,8 @@ class Pod:
                 grace=metadata.get("deletionGracePeriodSeconds", 0),
                 last_failure=Trouble(reason, message) if message else None,
                 ended_at=seconds_of(stop["finishedAt"]) if stop.get("finishedAt") else math.inf,
-                fixed=bool(member),
+                fixed=bool(member) or colocated,
+                colocated=colocated,
                 scheduled=bool(node),
                 awaits_request=not node and names.PROVISIONING_ANNOTATION in annotations,
                 # One that came later tolerates the cordon, and so would its replacement.

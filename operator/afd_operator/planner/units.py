@@ -1,8 +1,8 @@
 """Pods, gathered into groups and units.
 
 A group is one attention server or one FFN set: what is counted, scaled and updated. A unit is the
-pods that start and stop together: what is replaced after a failure. With an upstream connector a
-server and its set are one group and one unit.
+pods that start and stop together: what is replaced after a failure. With an upstream connector, or
+in a colocated pod, a server and its set are one group and one unit: a fixed group.
 """
 
 import hashlib

@@ -15,11 +15,13 @@ def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     _exit_at_once_on_signals()
     try:
-        config = _parse(argv)[1]
+        _, config, local_rank = _parse(argv)
     except ConfigError as error:
         print(f"afd-ffn: {error}", file=sys.stderr)
         return 2
-    return _serve(argv, 0) if config.shards_per_pod == 1 else _supervise(argv, config)
+    if local_rank is None and config.shards_per_pod > 1:
+        return _supervise(argv, config)
+    return _serve(argv, local_rank or 0)
 
 
 def _exit_at_once_on_signals() -> None:
@@ -28,7 +30,7 @@ def _exit_at_once_on_signals() -> None:
         signal.signal(number, lambda *_: os._exit(0))
 
 
-def _parse(argv: list[str]) -> tuple[Any, AFDConfig]:
+def _parse(argv: list[str]) -> tuple[Any, AFDConfig, int | None]:
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.entrypoints.launchers.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -37,12 +39,20 @@ def _parse(argv: list[str]) -> tuple[Any, AFDConfig]:
 
     register()  # VLLM_PLUGINS may leave it out.
     parser = FlexibleArgumentParser(prog="afd-ffn", description=__doc__)
+    parser.add_argument(
+        "--local-rank", type=int, help="run only this one of the machine's shards, counted from 0"
+    )
     args = make_arg_parser(parser).parse_args(argv)
     args.model = args.model_tag or args.model
     config = AFDConfig.find(args.additional_config)
     if config is None or config.role != "ffn":
         raise ConfigError("""it needs --additional-config '{"afd": {"role": "ffn"}}'""")
-    return AsyncEngineArgs.from_cli_args(args), config
+    if args.local_rank not in (None, *range(config.shards_per_pod)):
+        raise ConfigError(
+            f"--local-rank: {args.local_rank} is no shard of this machine; "
+            f"use 0 to {config.shards_per_pod - 1}"
+        )
+    return AsyncEngineArgs.from_cli_args(args), config, args.local_rank
 
 
 def _serve(argv: list[str], local_rank: int) -> int:
@@ -50,7 +60,7 @@ def _serve(argv: list[str], local_rank: int) -> int:
 
     from afd_runtime.ffn.shard import run_shard
 
-    engine_args, config = _parse(argv)
+    engine_args, config, _ = _parse(argv)
     try:
         vllm_config = engine_args.create_engine_config(UsageContext.OPENAI_API_SERVER)
         run_shard(vllm_config, config, local_rank)

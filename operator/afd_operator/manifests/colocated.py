@@ -1,0 +1,74 @@
+"""The one command of a colocated pod: the runtime's supervisor, given both roles' commands.
+
+A container has one set of variables. Those that the roles have alike keep their names. Each of the
+others gets its role's prefix, which the supervisor takes off again. So the kubelet still resolves
+every valueFrom and every $(NAME), and no value passes through a shell.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from afd_operator.api.names import ROLES, Json, Role
+from afd_operator.api.spec import Spec
+from afd_operator.manifests.command import REFERENCE
+from afd_operator.manifests.place import Place
+
+SUPERVISOR = "afd-colocated"
+ENV_PREFIXES: Mapping[Role, str] = {"attention": "AFD_ATTENTION_ENV_", "ffn": "AFD_FFN_ENV_"}
+# Users' arguments cannot hold it, since it is a reserved flag.
+_SEPARATOR = "--"
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """In the notation of a container's `command` and `args`, and of its `env`."""
+
+    argv: list[str]
+    env: list[Json]
+
+
+def supervised(spec: Spec, place: Place, roles: Mapping[Role, Invocation]) -> Invocation:
+    options = {
+        "--accelerator": spec.accelerator,
+        "--attention-ranks": spec.topology.attention.ranks,
+        "--shards": spec.topology.ffn.ranks,
+        "--ffn-status-host": place.bind_host,
+        "--ffn-status-port": place.ffn_status_port,
+    }
+    argv = [SUPERVISOR, *(f"{flag}={value}" for flag, value in options.items() if value)]
+    differing = _differing_variables(roles)
+    env: dict[str, Json] = {}
+    for role in ROLES:
+        # It grows as the variables go by, since a value can refer only to earlier ones.
+        renamed: dict[str, str] = {}
+        for variable in roles[role].env:
+            entry, name = dict(variable), variable["name"]
+            if name in differing:
+                if isinstance(entry.get("value"), str):
+                    entry["value"] = _with_references(entry["value"], renamed)
+                entry["name"] = renamed[name] = ENV_PREFIXES[role] + name
+            env.setdefault(entry["name"], entry)
+        argv += [_SEPARATOR, *(_with_references(word, renamed) for word in roles[role].argv)]
+    return Invocation(argv, list(env.values()))
+
+
+def _differing_variables(roles: Mapping[Role, Invocation]) -> set[str]:
+    attention, ffn = ({each["name"]: each for each in roles[role].env} for role in ROLES)
+    differing = {name for name in attention | ffn if attention.get(name) != ffn.get(name)}
+    for name, variable in (*attention.items(), *ffn.items()):
+        # The same text gives each role another value if it refers to a variable that differs.
+        if differing.intersection(_references(str(variable.get("value", "")))):
+            differing.add(name)
+    return differing
+
+
+def _references(text: str) -> Iterator[str]:
+    return (found[1] for found in REFERENCE.finditer(text) if found[1])
+
+
+def _with_references(text: str, renamed: Mapping[str, str]) -> str:
+    def replacement(found: re.Match[str]) -> str:
+        return f"$({renamed[found[1]]})" if found[1] in renamed else found[0]
+
+    return REFERENCE.sub(replacement, text)
