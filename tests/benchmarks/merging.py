@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from msgspec.structs import replace
 
+from afd_runtime.connectors.registry import CONNECTORS
 from afd_runtime.ffn.server import ShardServer
-from afd_runtime.link.connectors import CONNECTORS
 from afd_runtime.metrics import AttentionMetrics, ShardMetrics
 from afd_runtime.net import listen
 from afd_runtime.threads import spawn

@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from afd_runtime.link.connectors.mailbox.memory import HostMemory
+from afd_runtime.connectors.mailbox.memory import HostMemory
 
 pytestmark = pytest.mark.gpu
 DEVICE = torch.device("cuda", 0)

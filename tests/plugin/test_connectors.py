@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from afd_runtime.link.connectors import CONNECTORS
-from afd_runtime.link.routes import FailoverError
+from afd_runtime.connectors.registry import CONNECTORS
+from afd_runtime.link.client.routes import FailoverError
 from support.children import new_host
 from support.links import (
     LAYOUT,

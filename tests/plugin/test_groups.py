@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from afd_runtime.link.connectors import group
-from afd_runtime.link.limits import Limits
-from afd_runtime.link.messages import Answer
-from afd_runtime.link.wire import LinkError, Wire
+from afd_runtime.connectors.stream import group
+from afd_runtime.link.protocol.framing import LinkError, Wire
+from afd_runtime.link.protocol.limits import Limits
+from afd_runtime.link.protocol.messages import Answer
 from support.links import VARIANTS, ToyClient, ToyProcess, endpoint, eventually, sample
 
 

@@ -9,11 +9,11 @@ import msgspec
 import pytest
 import torch
 
-from afd_runtime.link import messages
-from afd_runtime.link.handshake import introduce
-from afd_runtime.link.messages import Answer, Attach, Call, Challenge, Hello, Offer, Ping
-from afd_runtime.link.routes import FailoverError
-from afd_runtime.link.wire import LENGTH, LinkError, RefusedError, Wire, decode
+from afd_runtime.link.client.routes import FailoverError
+from afd_runtime.link.protocol import messages
+from afd_runtime.link.protocol.framing import LENGTH, LinkError, RefusedError, Wire, decode
+from afd_runtime.link.protocol.handshake import introduce
+from afd_runtime.link.protocol.messages import Answer, Attach, Call, Challenge, Hello, Offer, Ping
 from afd_runtime.threads import spawn
 from support.links import (
     LAYERS,

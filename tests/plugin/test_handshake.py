@@ -1,8 +1,8 @@
 import pytest
 
-from afd_runtime.link import handshake
-from afd_runtime.link.messages import Challenge, Hello, Status, Welcome
-from afd_runtime.link.wire import RefusedError, Wire
+from afd_runtime.link.protocol import handshake
+from afd_runtime.link.protocol.framing import RefusedError, Wire
+from afd_runtime.link.protocol.messages import Challenge, Hello, Status, Welcome
 from afd_runtime.net import listen
 from afd_runtime.threads import spawn
 from support.children import SECRET, new_host

@@ -12,11 +12,12 @@ import pytest
 import torch
 
 from afd_runtime.config import ConfigError
+from afd_runtime.connectors.mailbox import format, memory
+from afd_runtime.connectors.mailbox.nixl import backend as nixl_backend
+from afd_runtime.connectors.mailbox.shard import intake
 from afd_runtime.graphs import buckets
-from afd_runtime.link import nixl_backend
-from afd_runtime.link.connectors.mailbox import format, intake, memory
-from afd_runtime.link.routes import FailoverError
-from afd_runtime.link.rows import Field, RowLayout
+from afd_runtime.link.client.routes import FailoverError
+from afd_runtime.link.protocol.rows import Field, RowLayout
 from support.children import new_host
 from support.engines import Split, placement
 from support.links import VARIANTS, ToyClient, ToyShard, eventually, sample, with_options

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from afd_runtime.link import routes
+from afd_runtime.link.client import routes
 from support.children import new_host
 from support.links import LAYERS, LAYOUT, ToyClient, ToyShard, eventually, sample
 

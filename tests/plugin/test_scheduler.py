@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from afd_runtime.ffn.scheduler import Policy, Scheduler
-from afd_runtime.link.batches import Client, Waiting
+from afd_runtime.link.server.batches import Client, Waiting
 
 LAYERS = 12
 BATCH_SECONDS, ROW_SECONDS = 1e-3, 1e-6

@@ -15,13 +15,13 @@ from pathlib import Path
 import torch
 
 from afd_runtime.config import AFDConfig
+from afd_runtime.connectors.base import Endpoint
+from afd_runtime.connectors.registry import CONNECTORS
 from afd_runtime.ffn.scheduler import Policy
 from afd_runtime.ffn.server import ShardServer
-from afd_runtime.link.connectors import CONNECTORS
-from afd_runtime.link.connectors.base import Endpoint
-from afd_runtime.link.handshake import Identity
-from afd_runtime.link.limits import Limits
-from afd_runtime.link.rows import CallPlan, Field, RowLayout
+from afd_runtime.link.protocol.handshake import Identity
+from afd_runtime.link.protocol.limits import Limits
+from afd_runtime.link.protocol.rows import CallPlan, Field, RowLayout
 from afd_runtime.metrics import AttentionMetrics, ShardMetrics
 from afd_runtime.net import listen
 from afd_runtime.threads import spawn

@@ -44,6 +44,7 @@ class AFDConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     ffn_pods: Count = 1
     ffn_pod_index: Annotated[int, msgspec.Meta(ge=0)] = 0
     ffn_set: str = ""
+    colocated: bool = False
     compute_gate_on_attention: bool = False
     async_dispatch: bool = False
     failover_seconds: Span = 600

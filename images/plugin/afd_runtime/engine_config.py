@@ -10,7 +10,7 @@ from vllm.utils.import_utils import has_deep_ep
 
 from afd_runtime import platforms
 from afd_runtime.config import AFDConfig, ConfigError, link_secret
-from afd_runtime.link.connectors import CONNECTORS
+from afd_runtime.connectors.registry import CONNECTORS
 from afd_runtime.log import logger
 
 POD_RANKS_KEY = "afd_pod_ranks"

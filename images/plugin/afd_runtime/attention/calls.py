@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from afd_runtime.config import AFDConfig
-from afd_runtime.link.connectors.base import Exchange, Finish, Values
+from afd_runtime.connectors.base import Exchange, Finish, Values
 from afd_runtime.split.blocks import Block, is_whole
 from afd_runtime.split.ownership import Share, experts_of
 

@@ -13,9 +13,9 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from afd_runtime import platforms
 from afd_runtime.attention.calls import Rank
 from afd_runtime.config import AFDConfig
+from afd_runtime.connectors.base import Exchange
+from afd_runtime.connectors.registry import CONNECTORS
 from afd_runtime.engine_config import POD_RANKS_KEY
-from afd_runtime.link.connectors import CONNECTORS
-from afd_runtime.link.connectors.base import Exchange
 from afd_runtime.log import logger
 from afd_runtime.metrics import AttentionMetrics
 from afd_runtime.split.ownership import Share

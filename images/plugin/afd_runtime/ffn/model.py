@@ -8,7 +8,7 @@ from torch import nn
 
 from afd_runtime import platforms
 from afd_runtime.config import ConfigError
-from afd_runtime.link.connectors.base import Values
+from afd_runtime.connectors.base import Values
 from afd_runtime.split.blocks import Block
 from afd_runtime.split.model import Skeleton, Weights
 from afd_runtime.split.ownership import Part, Share, experts_of, locate

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from afd_runtime.link.batches import Batch, Client, Piece, Waiting
+from afd_runtime.link.server.batches import Batch, Client, Piece, Waiting
 
 PATIENCE = 1.5
 """In batch times. Merging saves one batch, so a straggler is not worth a much longer wait."""

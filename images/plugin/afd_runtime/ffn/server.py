@@ -5,11 +5,11 @@ import time
 
 import torch
 
+from afd_runtime.connectors.base import Compute, Endpoint, Work
+from afd_runtime.connectors.registry import CONNECTORS
 from afd_runtime.ffn.scheduler import Policy, Scheduler
-from afd_runtime.link.batches import Batch
-from afd_runtime.link.connectors import CONNECTORS
-from afd_runtime.link.connectors.base import Compute, Endpoint, Work
-from afd_runtime.link.door import Door
+from afd_runtime.link.server.batches import Batch
+from afd_runtime.link.server.listener import Listener
 from afd_runtime.log import logger
 from afd_runtime.metrics import ShardMetrics
 from afd_runtime.status import Health
@@ -34,7 +34,7 @@ class ShardServer:
         self._scheduler = Scheduler(end.plan.layers_of(shard), policy)
         work = Work(compute, policy.max_batch_rows, use_graphs)
         self._intake = CONNECTORS[end.config.connector].intake(end, shard, work)
-        self._door = Door(
+        self._listener = Listener(
             listener, shard, end.identity, end.limits, self._intake.serve, self._hung, metrics
         )
         self._turn_began: float | None = None
@@ -42,18 +42,18 @@ class ShardServer:
 
     def drain(self, seconds: float) -> None:
         """Ask clients to move, and stop once they have. Safe in a signal handler."""
-        self._door.draining = True
+        self._listener.draining = True
         stop_at = time.perf_counter() + seconds
         self._stop_at = min(self._stop_at or stop_at, stop_at)
 
     def health(self) -> Health:
         return Health(
             not_alive="the shard is stuck in a batch" if self._hung() else None,
-            not_ready=self._door.not_ready(),
+            not_ready=self._listener.not_ready(),
         )
 
     def run(self) -> None:
-        self._door.open()
+        self._listener.open()
         wait = IDLE_SECONDS
         try:
             with torch.inference_mode():
@@ -61,7 +61,7 @@ class ShardServer:
                     wait = self._turn(wait)
         finally:
             self._intake.close()
-            self._door.close()
+            self._listener.close()
 
     def _turn(self, wait: float) -> float:
         self._turn_began = time.perf_counter() + wait
@@ -91,7 +91,7 @@ class ShardServer:
         return began is not None and time.perf_counter() - began > limit
 
     def _drained(self) -> bool:
-        if self._stop_at is None or (self._door.links and time.perf_counter() < self._stop_at):
+        if self._stop_at is None or (self._listener.links and time.perf_counter() < self._stop_at):
             return False
-        logger.info("Stopping with %d clients still linked", self._door.links)
+        logger.info("Stopping with %d clients still linked", self._listener.links)
         return True

@@ -9,10 +9,10 @@ from vllm.config import set_current_vllm_config
 
 from afd_runtime import platforms
 from afd_runtime.config import AFDConfig
+from afd_runtime.connectors.base import Endpoint
 from afd_runtime.engine_config import EAGER_KEY
 from afd_runtime.ffn.scheduler import Policy
 from afd_runtime.ffn.server import ShardServer
-from afd_runtime.link.connectors.base import Endpoint
 from afd_runtime.log import logger
 from afd_runtime.metrics import ShardMetrics
 from afd_runtime.net import listen

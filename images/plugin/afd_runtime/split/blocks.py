@@ -12,7 +12,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import RowParallelLinear
 
 from afd_runtime.config import AFDConfig
-from afd_runtime.link.rows import CallPlan, Field, RowLayout
+from afd_runtime.link.protocol.rows import CallPlan, Field, RowLayout
 from afd_runtime.split.ownership import Part, Share, locate
 
 

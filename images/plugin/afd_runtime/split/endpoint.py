@@ -5,8 +5,8 @@ import socket
 import torch
 
 from afd_runtime.config import link_secret
-from afd_runtime.link.connectors.base import Endpoint
-from afd_runtime.link.handshake import Identity
+from afd_runtime.connectors.base import Endpoint
+from afd_runtime.link.protocol.handshake import Identity
 from afd_runtime.split.fingerprint import fingerprint
 from afd_runtime.split.model import Skeleton
 

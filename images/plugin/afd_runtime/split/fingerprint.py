@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from afd_runtime.config import AFDConfig
-from afd_runtime.link.rows import CallPlan
+from afd_runtime.link.protocol.rows import CallPlan
 
 _SNAPSHOT = re.compile(r"/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/?$")
 _FFN_SETTING = re.compile(

@@ -14,7 +14,7 @@ from vllm.model_executor.model_loader.utils import get_model_architecture
 
 from afd_runtime import platforms
 from afd_runtime.config import ConfigError
-from afd_runtime.link.rows import CallPlan
+from afd_runtime.link.protocol.rows import CallPlan
 from afd_runtime.split.blocks import Block, find_blocks, plan_calls
 from afd_runtime.split.ownership import Location, Part, Share, locate
 from afd_runtime.split.placement import META, as_rank_of_set, building

@@ -1,0 +1,73 @@
+"""The two ends of a connector."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from afd_runtime.config import AFDConfig
+from afd_runtime.link.client.routes import Routes
+from afd_runtime.link.protocol.framing import Wire
+from afd_runtime.link.protocol.handshake import Identity
+from afd_runtime.link.protocol.limits import Limits
+from afd_runtime.link.protocol.rows import CallPlan
+from afd_runtime.link.server.batches import Batch, Waiting
+
+Values = Mapping[str, torch.Tensor]
+"""A matrix for each field of the row layout."""
+
+Compute = Callable[[int, torch.Tensor], torch.Tensor]
+"""A shard's part of a layer's output, for packed rows. It may overwrite the rows."""
+
+Finish = Callable[[torch.Tensor], None]
+"""Waits for a call's answers and writes their sum into its argument."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """What either end knows about itself."""
+
+    config: AFDConfig
+    identity: Identity
+    plan: CallPlan
+    device: torch.device
+    limits: Limits = Limits()  # noqa: RUF009 (frozen)
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a shard does with a batch."""
+
+    compute: Compute
+    max_rows: int
+    use_graphs: bool = False
+
+
+class Exchange(Protocol):
+    """Attention's end."""
+
+    routes: Routes[Any]
+    max_rows: int
+
+    def begin_step(self, live: bool) -> None:
+        """In a step that is not live, as in warm-up, calls give zeros and use no link."""
+
+    def start(self, layer: int, values: Values, wanted: torch.Tensor | None, slot: int) -> Finish:
+        """Send rows to the layer's shards: all to each, or those in `wanted[shard]`."""
+
+
+class Intake(Protocol):
+    """A shard's end."""
+
+    def serve(self, wire: Wire, slot: int) -> None:
+        """Take one client's calls until its connection ends. Runs in that connection's thread."""
+
+    def collect(self, seconds: float) -> list[Waiting]:
+        """The calls that have arrived, waiting up to `seconds` for the first."""
+
+    def execute(self, batch: Batch) -> None:
+        """Compute a batch, and answer the calls that it completes."""
+
+    def close(self) -> None:
+        """The shard's loop has ended."""

@@ -1,0 +1,90 @@
+"""Attention's steps on a GPU. They only launch kernels, so a CUDA graph can record them."""
+
+import collections
+
+import torch
+import triton
+
+from afd_runtime.connectors.mailbox import cuda, format
+from afd_runtime.connectors.mailbox.attention.boxes import Boxes
+from afd_runtime.connectors.mailbox.kernels import attention as attention_kernels
+
+CALLS_AHEAD = 4
+
+
+class DevicePost:
+    def __init__(self, boxes: Boxes, device: torch.device) -> None:
+        self._boxes = boxes
+        self._geometry = geometry = boxes.geometry
+        self._queued: collections.deque[torch.cuda.Event | torch.Event] = collections.deque()
+        self._live = torch.zeros(1, dtype=torch.int32, device=device)
+        shape = (geometry.boxes, attention_kernels.STATE_WORDS.value)
+        self._state = torch.zeros(shape, dtype=torch.int64, device=device)
+        self._state[:, attention_kernels.SIDE_IN_USE.value] = boxes.first_side
+        self._places = torch.zeros(
+            geometry.boxes, geometry.capacity, dtype=torch.int32, device=device
+        )
+
+    def set_live(self, live: bool) -> None:
+        self._live.fill_(live)
+
+    def send(
+        self, boxes: range, layer: int, rows: torch.Tensor, wanted: torch.Tensor | None
+    ) -> None:
+        geometry, words = self._geometry, rows.view(torch.int32)
+        routed = wanted is not None
+        attention_kernels.pack[len(rows), len(boxes)](
+            words,
+            wanted.contiguous().view(torch.uint8) if wanted is not None else None,
+            self._state,
+            self._places,
+            self._live,
+            *self._boxes.addresses,
+            boxes.start,
+            len(rows),
+            routed=routed,
+            capacity=geometry.capacity,
+            box_bytes=geometry.box_bytes,
+            row_words=words.shape[1],
+            word_block=triton.next_power_of_2(words.shape[1]),
+            row_block=triton.next_power_of_2(geometry.capacity),
+        )
+        attention_kernels.post[(len(boxes),)](
+            self._state, self._live, self._boxes.control.address, boxes.start, layer, num_warps=1
+        )
+
+    def receive(self, boxes: range, output: torch.Tensor, routed: bool) -> None:
+        geometry, control = self._geometry, self._boxes.control.address
+        for box in boxes:
+            cuda.wait_for_flag(control + format.control_offset(box, format.FLAG))
+        attention_kernels.find_answer[(len(boxes),)](
+            self._state,
+            control,
+            *self._boxes.addresses,
+            boxes.start,
+            box_bytes=geometry.box_bytes,
+            call_bytes=geometry.call_bytes,
+            lane_bytes=geometry.lane_bytes,
+            row_words=geometry.layout.row_bytes // 4,
+            num_warps=1,
+        )
+        attention_kernels.add_answers[(len(output),)](
+            output,
+            self._state,
+            self._places,
+            boxes.start,
+            len(boxes),
+            routed=routed,
+            capacity=geometry.capacity,
+            width=output.shape[1],
+            block=triton.next_power_of_2(output.shape[1]),
+        )
+        if not torch.cuda.is_current_stream_capturing():
+            self._keep_near()
+
+    def _keep_near(self) -> None:
+        """Once a waiting stream's queue is full, a launch blocks. Inductor's holds the GIL as it
+        does, which would stop the very threads that find another shard."""
+        self._queued.append(torch.cuda.current_stream().record_event())
+        if len(self._queued) > CALLS_AHEAD:
+            self._queued.popleft().synchronize()

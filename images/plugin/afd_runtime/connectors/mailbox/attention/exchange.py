@@ -1,0 +1,134 @@
+"""Attention's end. Calls never pass through here under a graph, so a thread watches over them."""
+
+import time
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from afd_runtime.connectors.base import Endpoint, Finish, Values
+from afd_runtime.connectors.mailbox import format
+from afd_runtime.connectors.mailbox.attention.boxes import Boxes
+from afd_runtime.connectors.mailbox.attention.host import HostPost
+from afd_runtime.connectors.mailbox.attention.lanes import Lanes, Lease
+from afd_runtime.link.client.routes import Link, Routes
+from afd_runtime.link.protocol.framing import LinkError, Wire
+from afd_runtime.metrics import AttentionMetrics
+from afd_runtime.threads import spawn
+
+WATCH_SECONDS = 0.05
+
+
+class Post(Protocol):
+    """Attention's steps of a call, for a run of boxes."""
+
+    def set_live(self, live: bool) -> None: ...
+
+    def send(
+        self, boxes: range, layer: int, rows: torch.Tensor, wanted: torch.Tensor | None
+    ) -> None: ...
+
+    def receive(self, boxes: range, output: torch.Tensor, routed: bool) -> None: ...
+
+
+@dataclass
+class _Watched:
+    shard: int
+    slot: int
+    word: int = 0
+    link: Link[Lease] | None = None
+    since: float = 0
+    """When the word or the link last changed."""
+    deadline: float | None = None
+    sent_rows: int = 0
+
+
+class MailboxExchange:
+    def __init__(self, end: Endpoint, metrics: AttentionMetrics) -> None:
+        self._end = end
+        self._metrics = metrics
+        self._boxes = Boxes(end)
+        self._lanes = [Lanes() for _ in self._boxes.words]
+        self._live = False
+        self.routes = Routes(end.config, end.identity, self._lease, metrics)
+        self.max_rows = self._boxes.geometry.capacity
+        self._post: Post
+        if end.device.type == "cpu":
+            self._post = HostPost(self._boxes, self.routes.check)
+        else:
+            from afd_runtime.connectors.mailbox.attention.device import DevicePost
+
+            self._post = DevicePost(self._boxes, end.device)
+        spawn("mailbox", self._watch_until_stopped)
+
+    def begin_step(self, live: bool) -> None:
+        if live != self._live:
+            self._live = live
+            self._post.set_live(live)
+        self._wake_shards()
+
+    def start(self, layer: int, values: Values, wanted: torch.Tensor | None, slot: int) -> Finish:
+        self._wake_shards()
+        shards = self._end.plan.shards_of_layer[layer]
+        first = self._boxes.index(slot, shards[0])
+        boxes = range(first, first + len(shards))
+        own = None if wanted is None else wanted[shards[0] : shards[-1] + 1]
+        self._post.send(boxes, layer, self._end.plan.layout.pack(values), own)
+        return lambda output: self._post.receive(boxes, output, wanted is not None)
+
+    def _wake_shards(self) -> None:
+        for shard in range(self._boxes.shards if self._live else 0):
+            if link := self.routes[shard].link:
+                for lease in link.channels:
+                    lease.wake()
+
+    def _lease(self, wire: Wire, shard: int, slot: int) -> Lease:
+        box = self._boxes.index(slot, shard)
+        waiting = self._boxes.unanswered(box)
+        lease = Lease(wire, self._boxes, box, self._lanes[box])
+        if waiting:
+            self._metrics.resends.inc()
+        if self._live:
+            lease.wake()
+        return lease
+
+    def _watch_until_stopped(self) -> None:
+        slots, shards = range(self._end.config.microbatches), range(self._boxes.shards)
+        watched = [_Watched(shard, slot) for slot in slots for shard in shards]
+        while not self.routes.stopped.wait(WATCH_SECONDS):
+            for box, state in enumerate(watched):
+                self._watch(box, state, time.monotonic())
+                self._count(self._boxes.words[box], state)
+        self._boxes.withdraw()
+
+    def _watch(self, box: int, state: _Watched, now: float) -> None:
+        route, control = self.routes[state.shard], self._boxes.words[box]
+        word, link = self._boxes.unanswered(box), route.link
+        if not control[format.FLAG] and self._boxes.answered(box):
+            control[format.FLAG] = 1  # Its shard died between the echo and the flag.
+        if word != state.word:
+            state.deadline = None
+        if word != state.word or link is not state.link:
+            state.word, state.link, state.since = word, link, now
+        if link:
+            lease = link.channels[state.slot]
+            control[format.SIDE] = lease.side
+            if word and not control[format.POSTED + lease.side]:
+                control[format.FLAG] = 1  # Woken, the waiting side moves the call across.
+            if lease.ended:
+                route.report(link, lease.ended)
+            elif word and now - state.since > self._end.config.options.call_timeout_seconds:
+                route.report(link, LinkError("timed out"))
+        if word and (link is None or link.broken):
+            # One deadline for all tries, or a link that fails on every call would never end.
+            state.deadline = state.deadline or now + self.routes.patience
+            if now > state.deadline:
+                self.routes.give_up(state.shard)
+
+    def _count(self, control: memoryview, state: _Watched) -> None:
+        if rows := control[format.SENT_ROWS] - state.sent_rows:
+            state.sent_rows += rows
+            self._metrics.sent_rows.inc(rows)
+            self._metrics.sent_bytes.inc(rows * self._end.plan.layout.row_bytes)
+            if nanoseconds := control[format.LAST_NANOSECONDS]:
+                self._metrics.call_seconds.observe(nanoseconds / 1e9)

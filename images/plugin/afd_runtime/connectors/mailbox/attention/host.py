@@ -1,0 +1,91 @@
+"""Attention's steps on a CPU. device.py does the same with kernels."""
+
+import ctypes
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from afd_runtime.connectors.mailbox import format
+from afd_runtime.connectors.mailbox.attention.boxes import Boxes
+
+LONGEST_NAP_SECONDS = 1e-3
+
+
+@dataclass
+class _Sent:
+    side: int
+    sequence: int = 0
+    word: int = 0
+    positions: torch.Tensor | None = None
+    began: int = 0
+
+
+class HostPost:
+    def __init__(self, boxes: Boxes, check: Callable[[], None]) -> None:
+        self._boxes = boxes
+        self._check = check
+        self._live = False
+        self._sent = [_Sent(boxes.first_side) for _ in boxes.words]
+
+    def set_live(self, live: bool) -> None:
+        self._live = live
+
+    def send(
+        self, boxes: range, layer: int, rows: torch.Tensor, wanted: torch.Tensor | None
+    ) -> None:
+        for index, box in enumerate(boxes):
+            sent, control = self._sent[box], self._boxes.words[box]
+            sent.positions = None if wanted is None else wanted[index].nonzero()[:, 0]
+            own = rows if sent.positions is None else rows[sent.positions]
+            sent.word = 0
+            if self._live and len(own):
+                sent.sequence += 1
+                sent.word = format.call_word(sent.sequence, layer, len(own))
+                sent.began = time.perf_counter_ns()
+                ctypes.memmove(self._call_address(box, sent.side), own.data_ptr(), own.numel())
+                control[format.FLAG] = 0
+                control[format.SENT_ROWS] += len(own)
+                control[format.POSTED + sent.side] = sent.word
+
+    def receive(self, boxes: range, output: torch.Tensor, routed: bool) -> None:
+        total = torch.zeros_like(output, dtype=torch.float32)
+        for box in boxes:
+            sent = self._sent[box]
+            if sent.word:
+                rows = format.layer_and_rows(sent.word)[1]
+                part = self._boxes.geometry.layout.empty_answer(rows, "cpu")
+                ctypes.memmove(part.data_ptr(), self._wait(box, sent), part.nbytes)
+                if sent.positions is None:
+                    total += part
+                else:
+                    total.index_add_(0, sent.positions, part.float())
+        output.copy_(total)
+
+    def _wait(self, box: int, sent: _Sent) -> int:
+        """The address of the lane with the answer."""
+        control, geometry = self._boxes.words[box], self._boxes.geometry
+        while not control[format.FLAG]:
+            self._nap(sent)
+        while sent.word not in (echoes := control[format.ECHO : format.SIDE].tolist()):
+            if (side := control[format.SIDE]) != sent.side:
+                size = format.layer_and_rows(sent.word)[1] * geometry.layout.row_bytes
+                ctypes.memmove(
+                    self._call_address(box, side), self._call_address(box, sent.side), size
+                )
+                sent.side = side
+                control[format.POSTED + side] = sent.word
+            self._nap(sent)
+        control[format.POSTED + format.NEAR] = control[format.POSTED + format.FAR] = 0
+        control[format.LAST_NANOSECONDS] = time.perf_counter_ns() - sent.began
+        sent.side = control[format.SIDE]
+        side, lane = divmod(echoes.index(sent.word), format.LANES)
+        return self._boxes.addresses[side] + geometry.lane_offset(box, lane)
+
+    def _nap(self, sent: _Sent) -> None:
+        self._check()
+        time.sleep(min((time.perf_counter_ns() - sent.began) / 1e10, LONGEST_NAP_SECONDS))
+
+    def _call_address(self, box: int, side: int) -> int:
+        return self._boxes.addresses[side] + self._boxes.geometry.call_offset(box)

@@ -1,0 +1,91 @@
+"""Memory that a device's kernels can address, and that another process may be able to open."""
+
+import ctypes
+import mmap
+import os
+import secrets
+from pathlib import Path
+from typing import BinaryIO, Protocol
+
+import torch
+
+_pinned: set["HostMemory"] = set()
+"""Kept mapped until closed: the driver would refuse to pin a later mapping at the same address."""
+
+
+class Memory(Protocol):
+    address: int
+    """As the device sees it."""
+    handle: bytes
+
+    def close(self) -> None: ...
+
+
+class HostMemory:
+    def __init__(self, size: int, device: torch.device, descriptor: int = -1) -> None:
+        self.size = size
+        self.handle = b""
+        self._file: BinaryIO | None = None
+        self._device = device
+        self._map = mmap.mmap(descriptor, size)
+        self.bytes = memoryview(self._map)
+        self.host_address = self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        if device.type == "cuda":
+            from afd_runtime.connectors.mailbox import cuda
+
+            self.address = cuda.pin(self.host_address, size, device)
+            _pinned.add(self)
+
+    @classmethod
+    def shared(cls, size: int, device: torch.device) -> "HostMemory":
+        """It has no name in /dev/shm, so nothing is left behind when a process is killed."""
+        name = f"afd-{secrets.token_hex(16)}"
+        descriptor = os.memfd_create(name)
+        os.ftruncate(descriptor, size)
+        memory = cls(size, device, descriptor)
+        memory._file = os.fdopen(descriptor, "rb")
+        memory.handle = f"{os.getpid()} {descriptor} {name}".encode()
+        return memory
+
+    @classmethod
+    def open(cls, handle: bytes, size: int, device: torch.device) -> "HostMemory":
+        try:
+            process, descriptor, name = handle.decode().split()
+            path = Path(f"/proc/{int(process)}/fd/{int(descriptor)}")
+            # On another machine, or in another PID namespace, the path is some stranger's.
+            if str(path.readlink()) != f"/memfd:{name} (deleted)":
+                raise FileNotFoundError
+            with path.open("r+b") as file:
+                return cls(size, device, file.fileno())
+        except (ValueError, FileNotFoundError):
+            raise OSError("attention's process is not visible from here") from None
+
+    @property
+    def descriptor(self) -> int:
+        """Only memory made by `shared` has one."""
+        assert self._file is not None
+        return self._file.fileno()
+
+    def close(self) -> None:
+        """The pages go with the last view of them."""
+        if self._device.type == "cuda":
+            from afd_runtime.connectors.mailbox import cuda
+
+            cuda.unpin(self.host_address, self._device)
+            _pinned.remove(self)
+
+
+def share_device_memory(size: int, device: torch.device) -> Memory:
+    if device.type == "cpu":
+        return HostMemory.shared(size, device)
+    from afd_runtime.connectors.mailbox.cuda import DeviceMemory
+
+    return DeviceMemory(size, device)
+
+
+def open_device_memory(handle: bytes, size: int, device: torch.device) -> Memory:
+    if device.type == "cpu":
+        return HostMemory.open(handle, size, device)
+    from afd_runtime.connectors.mailbox.cuda import OpenedDeviceMemory
+
+    return OpenedDeviceMemory(handle, size, device)

@@ -1,0 +1,1 @@
+"""What the two NIXL paths share. This file imports nothing, so `target` starts without torch."""

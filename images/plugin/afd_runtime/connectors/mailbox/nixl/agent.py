@@ -1,0 +1,38 @@
+"""A shard's NIXL agent, and its connections to attention's ranks."""
+
+import contextlib
+from dataclasses import dataclass
+
+from afd_runtime.connectors.mailbox.nixl.backend import Backend
+
+KEPT_REMOTES = 256
+"""Unused connections are kept, since UCX loses a descriptor at both ends of each that it closes."""
+
+
+@dataclass
+class Remote:
+    name: bytes
+    users: int = 0
+    failed: bool = False
+
+
+class Agent(Backend):
+    def __init__(self, package: str) -> None:
+        super().__init__(package, "ffn")
+        self._remotes: dict[bytes, Remote] = {}
+
+    def connect(self, metadata: bytes) -> Remote:
+        remote = self._remotes.pop(metadata, None) or Remote(self.nixl.loadRemoteMD(metadata))
+        self._remotes[metadata] = remote
+        remote.users += 1
+        return remote
+
+    def let_go(self, remote: Remote) -> None:
+        """The user has no transfer in flight."""
+        remote.users -= 1
+        unused = [(key, other) for key, other in self._remotes.items() if not other.users]
+        for age, (metadata, other) in enumerate(reversed(unused)):
+            if other.failed or age >= KEPT_REMOTES:
+                del self._remotes[metadata]
+                with contextlib.suppress(Exception):  # NIXL drops a dead peer by itself.
+                    self.nixl.invalidateRemoteMD(other.name)

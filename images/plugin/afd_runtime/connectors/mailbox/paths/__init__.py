@@ -1,0 +1,1 @@
+"""The ways for a shard to reach a box."""

@@ -1,0 +1,1 @@
+"""A shard's end of the mailbox. Start with `intake`."""

@@ -1,0 +1,37 @@
+"""One row for each connector."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from afd_runtime.connectors.base import Endpoint, Exchange, Intake, Work
+from afd_runtime.connectors.mailbox.attention.exchange import MailboxExchange
+from afd_runtime.connectors.mailbox.shard.intake import MailboxIntake
+from afd_runtime.connectors.stream.carrier import OpenCarrier
+from afd_runtime.connectors.stream.exchange import StreamExchange
+from afd_runtime.connectors.stream.group import GLOO, HCCL, NCCL, GroupCarrier
+from afd_runtime.connectors.stream.intake import StreamIntake
+from afd_runtime.connectors.stream.tcp import TcpCarrier
+from afd_runtime.metrics import AttentionMetrics
+
+
+@dataclass(frozen=True)
+class Connector:
+    exchange: Callable[[Endpoint, AttentionMetrics], Exchange]
+    intake: Callable[[Endpoint, int, Work], Intake]
+    device_types: tuple[str, ...]
+    fits_in_graphs: bool = False
+    """A call needs no host code on attention, so a CUDA graph can hold a whole step."""
+
+
+def _stream(carrier: OpenCarrier, *device_types: str) -> Connector:
+    return Connector(partial(StreamExchange, carrier), partial(StreamIntake, carrier), device_types)
+
+
+CONNECTORS = {
+    "tcp": _stream(TcpCarrier, "cpu", "cuda", "npu"),
+    "gloo": _stream(partial(GroupCarrier, GLOO), "cpu"),
+    "nccl": _stream(partial(GroupCarrier, NCCL), "cuda"),
+    "hccl": _stream(partial(GroupCarrier, HCCL), "npu"),
+    "mailbox": Connector(MailboxExchange, MailboxIntake, ("cuda", "cpu"), fits_in_graphs=True),
+}

@@ -1,0 +1,1 @@
+"""Attention's side of links: `discovery` finds the shards, and `routes` chooses among them."""

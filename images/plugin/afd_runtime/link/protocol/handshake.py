@@ -1,0 +1,81 @@
+"""Both ends prove that they know the secret, and check that they split one model in one way."""
+
+import hmac
+import secrets
+from dataclasses import dataclass, field
+
+from afd_runtime.config import SECRET_VARIABLE
+from afd_runtime.link.protocol.framing import RefusedError, ViolationError, Wire
+from afd_runtime.link.protocol.limits import MAX_HANDSHAKE_BYTES
+from afd_runtime.link.protocol.messages import (
+    PROTOCOL_VERSION,
+    Attach,
+    Challenge,
+    Hello,
+    Status,
+    Welcome,
+)
+
+
+@dataclass(frozen=True)
+class Identity:
+    name: str
+    fingerprint: dict[str, str]
+    secret: bytes = field(repr=False)
+
+    def proof(self, role: bytes, shard_nonce: bytes, attention_nonce: bytes) -> bytes:
+        return hmac.digest(self.secret, role + shard_nonce + attention_nonce, "sha256")
+
+
+def introduce(wire: Wire, identity: Identity, attach: Attach | None = None) -> Welcome:
+    """Attention's side."""
+    challenge = wire.receive(Challenge, MAX_HANDSHAKE_BYTES)
+    if challenge.version != PROTOCOL_VERSION:
+        raise RefusedError(_difference("protocol version", PROTOCOL_VERSION, challenge.version))
+    nonce = secrets.token_bytes(16)
+    proof = identity.proof(b"attention", challenge.nonce, nonce)
+    wire.send(Hello(PROTOCOL_VERSION, nonce, proof, identity.name, identity.fingerprint, attach))
+    welcome = wire.receive(Welcome, MAX_HANDSHAKE_BYTES)
+    if not hmac.compare_digest(welcome.proof, identity.proof(b"ffn", challenge.nonce, nonce)):
+        raise RefusedError(_wrong_secret(identity.name, welcome.name))
+    return welcome
+
+
+@dataclass(frozen=True)
+class Visitor:
+    """A peer that has passed the shard's checks, and waits to be welcomed."""
+
+    hello: Hello
+    _identity: Identity
+    _proof: bytes
+
+    def welcome(self, shard: int, status: Status, declined: bool = False) -> Welcome:
+        return Welcome(self._proof, self._identity.name, shard, status, declined)
+
+
+def examine(wire: Wire, identity: Identity) -> Visitor:
+    """A shard's side. A peer without the secret learns nothing about the model."""
+    nonce = secrets.token_bytes(16)
+    wire.send(Challenge(PROTOCOL_VERSION, nonce))
+    hello = wire.receive(Hello, MAX_HANDSHAKE_BYTES)
+    if hello.version != PROTOCOL_VERSION:
+        reason = _difference("protocol version", hello.version, PROTOCOL_VERSION)
+        raise ViolationError("version", reason)
+    if not hmac.compare_digest(hello.proof, identity.proof(b"attention", nonce, hello.nonce)):
+        raise ViolationError("secret", _wrong_secret(hello.name, identity.name))
+    theirs, ours = hello.fingerprint, identity.fingerprint
+    if differences := [
+        _difference(key, theirs.get(key), ours.get(key))
+        for key in ours | theirs
+        if theirs.get(key) != ours.get(key)
+    ]:
+        raise ViolationError("fingerprint", "; ".join(differences))
+    return Visitor(hello, identity, identity.proof(b"ffn", nonce, hello.nonce))
+
+
+def _difference(what: str, attention: object, ffn: object) -> str:
+    return f"{what} is {attention!r} on attention but {ffn!r} on the FFN"
+
+
+def _wrong_secret(attention: str, ffn: str) -> str:
+    return f"{SECRET_VARIABLE} differs between attention {attention[:100]!r} and FFN {ffn[:100]!r}"
