@@ -528,7 +528,7 @@ spec:
                       required:
                       - name
                   resources:
-                    description: CPU, memory and other resources, such as RDMA devices. Accelerators are
+                    description: CPU, memory and other resources, such as huge pages. Accelerators are
                       added to them.
                     type: object
                     properties:
@@ -595,6 +595,19 @@ spec:
                       by name, and the operator's is `engine`.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  rdma:
+                    description: Only under `engine`. Gives both roles an RDMA device and the capability
+                      IPC_LOCK. A link that falls back to host memory then makes the resource Degraded.
+                    type: object
+                    properties:
+                      resourceName:
+                        description: The extended resource of an RDMA device plugin, such as rdma/ib.
+                          Each pod gets one, unless `resources` gives another count.
+                        type: string
+                        maxLength: 317
+                        pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?/[A-Za-z0-9][-A-Za-z0-9_.]*$
+                    required:
+                    - resourceName
               attention:
                 description: Settings for attention pods, merged over `engine`.
                 type: object
@@ -699,7 +712,7 @@ spec:
                       required:
                       - name
                   resources:
-                    description: CPU, memory and other resources, such as RDMA devices. Accelerators are
+                    description: CPU, memory and other resources, such as huge pages. Accelerators are
                       added to them.
                     type: object
                     properties:
@@ -870,7 +883,7 @@ spec:
                       required:
                       - name
                   resources:
-                    description: CPU, memory and other resources, such as RDMA devices. Accelerators are
+                    description: CPU, memory and other resources, such as huge pages. Accelerators are
                       added to them.
                     type: object
                     properties:
@@ -1434,6 +1447,26 @@ spec:
               updatedSets:
                 description: FFN sets that match the spec.
                 type: integer
+              paths:
+                description: 'How many links of the ready servers take each path. Unset while none reports
+                  one: only the mailbox connector has paths.'
+                type: object
+                properties:
+                  direct:
+                    description: Links whose shard maps attention's device memory, as in a colocated pod.
+                    type: integer
+                  nixlDevice:
+                    description: Links on which NIXL moves rows between the devices' memories, by RDMA
+                      or NVLink.
+                    type: integer
+                  nixlHost:
+                    description: Links on which NIXL moves rows through host memory, which is several
+                      times slower.
+                    type: integer
+                required:
+                - direct
+                - nixlDevice
+                - nixlHost
               revisions:
                 description: The revisions of the last valid spec.
                 type: object

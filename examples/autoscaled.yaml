@@ -15,12 +15,7 @@ spec:
   engine:
     resources:
       requests: {cpu: 8, memory: 64Gi}
-      limits: {rdma/hca: 1}
-    podTemplate:
-      spec:
-        containers:
-          # RDMA pins memory.
-          - {name: engine, securityContext: {capabilities: {add: [IPC_LOCK]}}}
+    rdma: {resourceName: rdma/hca}
   attention:
     podTemplate: {spec: {nodeSelector: {pool: attention}}}
   ffn:

@@ -19,11 +19,6 @@ spec:
   engine:
     resources:
       requests: {cpu: 64, memory: 512Gi}
-      limits: {rdma/hca: 1}
-    podTemplate:
-      spec:
-        containers:
-          # RDMA pins memory.
-          - {name: engine, securityContext: {capabilities: {add: [IPC_LOCK]}}}
+    rdma: {resourceName: rdma/hca}
   # No spare nodes: an update stops a server, or the set, before it starts the next.
   rollout: {maxSurge: 0, maxUnavailable: 1, progressDeadlineSeconds: 7200}

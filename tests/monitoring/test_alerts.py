@@ -15,6 +15,7 @@ OPERATOR = 'namespace="afd", pod="operator"'
 SERVER = f'up{{{OURS}, afd_role="attention", endpoint="http", pod="a"}}'
 OTHER_SERVER = SERVER.replace('"a"', '"b"')
 LINK = f"afd_attention_link_up{{{OURS}}}"
+DIRECT, BY_HOST = (f'afd_attention_link_path{{{OURS}, path="{p}"}}' for p in ("direct", "nixlHost"))
 RESENDS = f"afd_attention_resends_total{{{OURS}}}"
 REFUSALS = f'afd_ffn_refusals_total{{{OURS}, cause="secret"}}'
 BUSY = f'afd_ffn_busy_seconds_total{{{OURS}, rank="0"}}'
@@ -53,6 +54,13 @@ STORIES = {
         NEITHER,
     ),
     "the only set lost": ({LINK: LOST}, "AFDShardUnreachable", NEITHER),
+    "never a faster path": ({DIRECT: ZERO, BY_HOST: ONE}, None, NEITHER),
+    "a set borrowed for a moment": ({DIRECT: LOST, BY_HOST: BLIP}, None, NEITHER),
+    "a set borrowed for good": (
+        {DIRECT: "1x5 0x24", BY_HOST: "0x5 1x24"},
+        "AFDLinksFellBack",
+        NEITHER,
+    ),
     "flapping links": ({RESENDS: RISING}, "AFDCallsResent", NEITHER),
     "a wrong secret": ({REFUSALS: RISING}, "AFDConnectionsRefused", NEITHER),
     "a full cache": ({PREEMPTIONS: RISING}, "AFDKVCacheFull", NEITHER),

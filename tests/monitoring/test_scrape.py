@@ -1,6 +1,7 @@
 """A real Prometheus finds the operator and both roles through the chart's PodMonitors.
 
-The operator makes the pods on a real API server. There is no kubelet, so `afd run` plays them.
+The operator makes the pods on a real API server. There is no kubelet, so `afd run` plays them:
+its one colocated pod stands for the pods of two deployments, of which only one is colocated.
 """
 
 import contextlib
@@ -19,8 +20,9 @@ from support.servers import AfdRun, cpu_spec
 
 pytestmark = [pytest.mark.model, pytest.mark.cluster]
 
-# Addresses for the pods' status. No packet is sent to them.
+# Addresses for the pods' status. Nothing listens on them.
 POD_ADDRESSES = {"operator": "127.0.0.2", "attention": "127.0.0.3", "ffn": "127.0.0.4"}
+COLOCATED_ADDRESS = "127.0.0.5"
 # They have no series until something fails. test_alerts.py gives them some.
 ONLY_AFTER_FAULTS = {"afd_ffn_refusals_total"}
 
@@ -32,6 +34,7 @@ def scraped(chart, tmp_path_factory):
     folder = tmp_path_factory.mktemp("scraped")
     model = write_checkpoint("qwen3_moe", folder / "model")
     spec = cpu_spec(model) | {"attention": {"args": ["--max-num-seqs=2"]}}
+    spec["topology"] = {"colocate": True}
     made = chart("--set=monitoring.interval=1s")
     with contextlib.ExitStack() as stack:
         run = stack.enter_context(AfdRun(spec, folder / "run"))
@@ -41,13 +44,19 @@ def scraped(chart, tmp_path_factory):
         for name, pod in deployment.serve().items():
             role = pod["metadata"]["labels"]["serving.afd.dev/role"]
             deployment.set_status([name], {"podIP": POD_ADDRESSES[role]})
+        together = Deployment(api, "together")
+        colocated_pods = together.serve(ffn=0, topology=spec["topology"])
+        together.set_status(colocated_pods, {"podIP": COLOCATED_ADDRESS})
         add_operator_pod(api, made["Deployment"][0]["spec"]["template"])
-        pods = run.wait().pods()
+        server, shards = run.wait().pods()["attention-0"][1], run.shards_status_url("attention-0")
         processes = {
             f"{POD_ADDRESSES['operator']}:8080": f"127.0.0.1:{operator._port}",
             f"{POD_ADDRESSES['attention']}:8000": run.url,
-            f"{POD_ADDRESSES['attention']}:7099": pods["attention-0"][1],
-            f"{POD_ADDRESSES['ffn']}:7099": pods["ffn-0"][1],
+            f"{POD_ADDRESSES['attention']}:7099": server,
+            f"{POD_ADDRESSES['ffn']}:7099": shards,
+            f"{COLOCATED_ADDRESS}:8000": run.url,
+            f"{COLOCATED_ADDRESS}:7099": server,
+            f"{COLOCATED_ADDRESS}:7095": shards,
         }
         addresses = {port: url.removeprefix("http://") for port, url in processes.items()}
         jobs = [
@@ -57,7 +66,7 @@ def scraped(chart, tmp_path_factory):
         ]
         rules = made["PrometheusRule"][0]["spec"]
         prometheus = stack.enter_context(Prometheus(folder, jobs, rules, api.env))
-        until("four targets", lambda: prometheus.values("up") == [1] * 4, 60)
+        until("seven targets", lambda: prometheus.values("up") == [1] * 7, 60)
         yield prometheus, run
 
 
@@ -87,6 +96,14 @@ def more_requests_than_fit(run):
             client.result()
 
 
+@pytest.mark.parametrize("deployment", ["demo", "together"])
+def test_each_roles_metrics_have_its_label(scraped, deployment):
+    for role, name in (("attention", "afd_attention_link_up"), ("ffn", "afd_ffn_links")):
+        assert scraped[0].values(f'{name}{{afd_deployment="{deployment}", afd_role="{role}"}}') == [
+            1
+        ]
+
+
 def test_every_panel_has_data_and_the_verdict_follows_the_load(scraped, queries):
     prometheus, run = scraped
     panels = queries(NAMESPACE, "demo", "10s")
@@ -95,7 +112,7 @@ def test_every_panel_has_data_and_the_verdict_follows_the_load(scraped, queries)
     def empty():
         return [
             (title, query)
-            for title, each in panels.items()
+            for title, each in (*panels.items(), *queries(NAMESPACE, "together", "10s").items())
             for query in each
             if not (values := prometheus.values(query)) or any(map(math.isnan, values))
         ]
@@ -110,12 +127,13 @@ def test_every_panel_has_data_and_the_verdict_follows_the_load(scraped, queries)
 
 
 def test_the_dashboards_variables_find_the_deployment(scraped, dashboard):
-    chosen = {}
+    chosen, offered = {}, {}
     for variable in dashboard["templating"]["list"][1:]:
         query = string.Template(variable["query"]).substitute(chosen)
         series, label = re.fullmatch(r"label_values\((.*), (\w+)\)", query).groups()
-        (chosen[variable["name"]],) = scraped[0].get(f"label/{label}/values", **{"match[]": series})
-    assert chosen == {"namespace": NAMESPACE, "deployment": "demo"}
+        values = scraped[0].get(f"label/{label}/values", **{"match[]": series})
+        chosen[variable["name"]], offered[variable["name"]] = values[0], values
+    assert offered == {"namespace": [NAMESPACE], "deployment": ["demo", "together"]}
 
 
 def test_the_alerts_read_series_that_exist_and_none_fires(scraped):

@@ -33,11 +33,12 @@ signal.signal(signal.SIGTERM, stop)
 if message := os.environ.get("FAIL_WITH"):
     sys.exit(message)
 afd = json.loads(flag("--additional-config"))["afd"]
-addresses = [(afd["bind_host"], afd["status_port"])]
+rank = int(flag("--local-rank")) if "--local-rank" in sys.argv else 0
+addresses = [] if rank else [(afd["bind_host"], afd["status_port"])]
 addresses.append(
     (flag("--host"), int(flag("--port")))
     if "--port" in sys.argv
-    else (afd["bind_host"], afd["port"])
+    else (afd["bind_host"], afd["port"] + rank)
 )
 for address in addresses:
     threading.Thread(target=HTTPServer(address, Handler).serve_forever, daemon=True).start()

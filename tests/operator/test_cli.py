@@ -59,7 +59,8 @@ def test_render_prints_objects_that_the_api_server_accepts(run, root, api):
         made = [each for each in yaml.safe_load_all(out) if each["kind"] not in OTHERS_KINDS]
         assert code == 0
         assert {each["kind"] for each in made} > {"Service", "Pod", "PodDisruptionBudget"}
-        own = yaml.safe_load(example.read_text())["spec"].get("engine", {}).get("image", "mine")
+        *_, resource = yaml.safe_load_all(example.read_text())
+        own = resource["spec"].get("engine", {}).get("image", "mine")
         assert {p["spec"]["containers"][0]["image"] for p in made if p["kind"] == "Pod"} == {own}
         out = yaml.safe_dump_all(made)
         taken = api.kubectl("create", "--dry-run=server", "-oname", "-f-", stdin=out)

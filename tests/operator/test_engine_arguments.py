@@ -8,6 +8,8 @@ from afd_operator.api.resource import AFDDeployment
 from afd_operator.local.layout import expand, lay_out
 from afd_operator.manifests.defaults import Images
 from afd_operator.manifests.render import render
+from afd_runtime.colocated.cli import parse as parse_supervisor
+from afd_runtime.config import ConfigError
 from afd_runtime.ffn.cli import _parse as parse_ffn
 
 pytestmark = pytest.mark.model
@@ -124,3 +126,16 @@ def test_the_ffn_reads_what_was_declared_in_a_pod_and_under_afd_run(document, ac
             assert (read.trust_remote_code, read.enable_expert_parallel) == (True, False)
             assert (afd.shards_per_pod, afd.ffn_pod_index, afd.drain_seconds) == (3, index, 7)
             assert afd.options.max_linger_ms == 2.5
+
+
+def test_both_roles_read_their_part_of_a_colocated_pods_command(parser, document):
+    topology = {"colocate": True, "attention": {"dataParallel": 2}, "ffn": {"expertParallel": 3}}
+    [pod] = lay_out(AFDDeployment.parse(document(accelerator="cpu", topology=topology)), 0, [])
+    commands = parse_supervisor(pod.argv[1:])
+    assert parser.parse_args(commands.attention[2:]).data_parallel_size == 2
+    read, afd, local_rank = parse_ffn([*commands.ffn[1:], "--local-rank", "2"])
+    assert (read.data_parallel_size, afd.shards_per_pod, local_rank) == (1, 3, 2)
+    with pytest.raises(
+        ConfigError, match="--local-rank: 3 is no shard of this machine; use 0 to 2"
+    ):
+        parse_ffn([*commands.ffn[1:], "--local-rank", "3"])

@@ -10,6 +10,7 @@ from afd_operator.api.resource import AFDDeployment
 from afd_operator.api.schema import InvalidResource
 from afd_operator.local.layout import expand, lay_out
 from afd_operator.manifests.defaults import Images
+from afd_operator.manifests.metadata import digest
 from afd_operator.manifests.render import render
 from afd_operator.manifests.revision import link_of, revision_name
 from afd_runtime.config import AFDConfig, Options
@@ -80,7 +81,8 @@ def test_the_runtime_accepts_every_configuration_and_reads_what_was_meant(docume
 def test_the_resource_and_the_runtime_take_the_same_options(pods):
     keys = {field.encode_name for field in msgspec.structs.fields(Options)}
     assert RuntimeOptions.model_fields.keys() == keys
-    values = (-1, 0, 0.001, 1, 2.5, 16, 10**6, 10**6 + 1, float("nan"), True, "1", "ipc", [])
+    values = (-1, 0, 0.001, 1, 2.5, 16, 10**6, 10**6 + 1, float("nan"), True, "1", [])
+    values += ("ipc", "nixl", "nixl-device")
     for runtime_key, value in itertools.product(keys, values):
         key = RuntimeOptions.model_fields[runtime_key].alias or runtime_key
         try:
@@ -181,6 +183,26 @@ def test_node_autoscalers_may_evict_pods_unless_the_user_says_otherwise(pods):
     key = "cluster-autoscaler.kubernetes.io/safe-to-evict"
     made = pods(ffn={"podTemplate": {"metadata": {"annotations": {key: "false"}}}})
     assert [pod["metadata"]["annotations"][key] for pod in made] == ["true", "false"]
+
+
+def test_rdma_gives_both_roles_a_device_and_the_right_to_pin_memory(pods):
+    security = {"capabilities": {"add": ["SYS_NICE"], "drop": ["ALL"]}}
+    server, ffn = pods(
+        engine={"rdma": {"resourceName": "rdma/ib"}},
+        ffn={
+            "resources": {"limits": {"rdma/ib": 4}},
+            "podTemplate": {
+                "spec": {"containers": [{"name": "engine", "securityContext": security}]}
+            },
+        },
+    )
+    for pod, count in ((server, "1"), (ffn, 4)):
+        devices = {"nvidia.com/gpu": "1", "rdma/ib": count}
+        assert engine(pod)["resources"] == {"requests": devices, "limits": devices}
+    assert [engine(pod)["securityContext"]["capabilities"] for pod in (server, ffn)] == [
+        {"add": ["IPC_LOCK"]},
+        {"add": ["SYS_NICE", "IPC_LOCK"], "drop": ["ALL"]},
+    ]
 
 
 def test_a_topology_key_adds_to_the_users_own_affinity(pods):
@@ -294,6 +316,9 @@ def test_long_names_that_differ_only_at_the_end_give_distinct_dns_labels(pods):
         ({"service": {"type": "NodePort"}, "autoscaling": {"maxReplicas": 2}}, []),
         ({"ffn": {"args": ["--revision", "v2"]}}, ["attention", "ffn", "link"]),
         ({"scheduling": {"topologyKey": "rack"}}, ["attention", "ffn", "link"]),
+        ({"topology": {"colocate": False}}, []),
+        ({"topology": {"colocate": True}}, ["attention", "ffn", "link"]),
+        ({"engine": {"rdma": {"resourceName": "rdma/ib"}}}, ["attention", "ffn", "link"]),
         ({"model": {"name": "other"}}, ["attention", "ffn", "link"]),
         ({"topology": {"ffn": {"expertParallel": 2}}}, ["attention", "ffn", "link"]),
     ],
@@ -317,3 +342,34 @@ def test_revision_names_are_those_of_earlier_releases(document):
         "demo-attention-20e0dab8",
         "demo-ffn-36774a83",
     ]
+
+
+@pytest.mark.parametrize(
+    ("spec", "rendered"),
+    [
+        ({}, "40de4136"),
+        ({"accelerator": "cpu", "replicas": 2, "topology": {"spareSets": 1}}, "15b6abcd"),
+        (
+            {
+                "topology": {
+                    "attention": {"dataParallel": 2, "tensorParallel": 2, "pods": 2},
+                    "ffn": {"expertParallel": 4, "pods": 2},
+                },
+                "connector": {"options": {"transport": "nixl"}},
+                "engine": {
+                    "env": [{"name": "A", "value": "$(HOME)"}],
+                    "device": {"className": "a.b"},
+                },
+                "ffn": {"args": ["--dtype=half"], "resources": {"limits": {"rdma/hca": 1}}},
+                "scheduling": {"gang": "volcano", "topologyKey": "rack"},
+                "autoscaling": {"maxReplicas": 4},
+            },
+            "8fdc1a1e",
+        ),
+        ({"connector": {"name": "P2pNcclAFDConnector"}, "engine": {"image": "theirs"}}, "711215f2"),
+        ({"accelerator": "ascend", "engine": {"device": {"mountDriver": True}}}, "a0b7f47e"),
+    ],
+)
+def test_a_spec_with_no_new_field_renders_as_in_the_first_release(document, spec, rendered):
+    """The digests are of all objects that commit 66c93a6 renders, its revisions' names included."""
+    assert digest(render(AFDDeployment.parse(document(**spec)), IMAGES)) == rendered

@@ -167,8 +167,11 @@ def test_pods_on_a_dead_node_are_replaced_under_fresh_names_while_they_linger(de
     assert len(deployment.owned("pods")) == 4
 
 
-@pytest.mark.parametrize(("ready", "unready"), [("ffn", "attention"), ("attention", "ffn")])
-def test_a_refused_handshake_is_named_in_the_status(deployment, ready, unready):
+@pytest.mark.parametrize(
+    ("ready", "unready", "colocate"),
+    [("ffn", "attention", False), ("attention", "ffn", False), ("ffn", "attention", True)],
+)
+def test_a_refused_handshake_is_named_in_the_status(deployment, ready, unready, colocate):
     class Refused(BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(503)
@@ -177,8 +180,8 @@ def test_a_refused_handshake_is_named_in_the_status(deployment, ready, unready):
 
     with HTTPServer(("127.66.0.1", 7099), Refused) as pod:
         threading.Thread(target=pod.serve_forever, daemon=True).start()
-        deployment.apply()
-        deployment.expect(1, 1)
+        deployment.apply(topology={"colocate": colocate})
+        deployment.expect(1, 0 if colocate else 1)
         deployment.set_status(deployment.pods(ready))
         deployment.set_status(deployment.pods(unready), {"phase": "Running", "podIP": "127.66.0.1"})
         try:
@@ -186,6 +189,48 @@ def test_a_refused_handshake_is_named_in_the_status(deployment, ready, unready):
         finally:
             deployment.clear_namespace()
             pod.shutdown()
+
+
+def test_colocated_pods_take_over_from_separate_ones_and_are_scaled_and_evicted_whole(
+    api, deployment
+):
+    def open_ports():
+        [policy] = deployment.owned("networkpolicies")
+        return [each["port"] for each in policy["spec"]["ingress"][1]["ports"]]
+
+    def selected_by_the_headless_service():
+        [service] = (s for s in deployment.owned("services") if s["spec"]["clusterIP"] == "None")
+        selector = "".join(f",{key}={value}" for key, value in service["spec"]["selector"].items())
+        return {pod["metadata"]["name"] for pod in deployment.owned("pods", selector)}
+
+    add_node(api, "roomy", gpus=16)
+    deployment.apply(engine={})
+    old = settle(deployment)
+    deployment.edit(topology={"colocate": True})
+    # The old server and its set stay until the new pod is ready.
+    assert deployment.expect(2, 1).keys() > old.keys()
+    settle(deployment)
+    deployment.kubectl("scale", f"afd/{deployment.name}", "--replicas=2")
+    pods = settle(deployment)
+    assert (len(pods), pods.keys() & old.keys()) == (2, set())
+    counts = ("replicas", "readyReplicas", "updatedReplicas", "sets", "readySets", "updatedSets")
+    assert [deployment.get()["status"][key] for key in counts] == [2] * 6
+    until("the old link's Service to go", lambda: len(deployment.owned("services")) == 2)
+    assert (selected_by_the_headless_service(), open_ports()) == (pods.keys(), [8000, 7099, 7095])
+    assert "1/1 pods ready, with its own set" in deployment.afd_status()
+
+    def allowed():
+        return [each["status"]["disruptionsAllowed"] for each in deployment.owned("pdb")]
+
+    until("the budget to be counted", lambda: allowed() == [1])
+    assert [evict(deployment, pod) for pod in pods] == [True, False]
+
+    deployment.edit(topology={"colocate": False})
+    settle(deployment)
+    deployment.play_kubelet()
+    deployment.expect(2, 1, without=pods.keys())
+    until("the shards' status port to close", lambda: open_ports() == [8000, 7099])
+    assert selected_by_the_headless_service() == deployment.pods("ffn").keys()
 
 
 def test_evictions_leave_a_whole_server_and_a_whole_set(api, deployment):

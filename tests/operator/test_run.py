@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -27,10 +28,10 @@ def start(tmp_path, document):
         (tmp_path / name).chmod(0o755)
     started = []
 
-    def run(**spec):
+    def run(*flags, **spec):
         (tmp_path / "input.json").write_text(json.dumps(document(accelerator="cpu", **spec)))
         command = [sys.executable, "-m", "afd_operator", "run", "-f", tmp_path / "input.json"]
-        command += ["--port=0", f"--log-dir={tmp_path / 'logs'}"]
+        command += ["--port=0", f"--log-dir={tmp_path / 'logs'}", *flags]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         started.append(subprocess.Popen(command, env=os.environ | {"PATH": str(tmp_path)}, **pipes))
         return started[-1]
@@ -82,6 +83,34 @@ def test_a_death_ends_the_run_with_its_last_words(start):
         process.stderr.read()
         == "demo-ffn-0 exited with status 1. Its last output:\nno such model\n"
     )
+
+
+def test_with_restart_a_dead_pod_starts_again_and_the_others_run_on(start, tmp_path):
+    process = start("--restart", replicas=2)
+    first, second = servers(process)
+    os.kill(first["pid"], signal.SIGKILL)
+    assert next(process.stdout).startswith("demo-attention-0 was killed by signal 9")
+    again, same = servers(process)
+    assert (again["pid"] != first["pid"], same) == (True, second)
+    assert is_gone(first["worker"])
+    os.kill(again["pid"], signal.SIGTERM)
+    assert next(line for line in process.stdout if "Restarting" in line).endswith("in 10 s\n")
+    process.terminate()
+    assert process.wait(30) == 0
+
+
+def test_a_colocated_replica_is_one_supervisor_that_leaves_nothing_behind(start, tmp_path):
+    process = start(replicas=2, topology={"colocate": True, "ffn": {"expertParallel": 2}})
+    servers(process)
+    logs = sorted((tmp_path / "logs").iterdir())
+    assert [log.name for log in logs] == ["demo-attention-0.log", "demo-attention-1.log"]
+    wait_for("the shards", lambda: all("The shards are up" in log.read_text() for log in logs), 30)
+    pids = [int(pid) for log in logs for pid in re.findall(r"pid (\d+)", log.read_text())]
+    assert len(pids) == 6
+    # Its roles then have nobody to stop them but `afd run`.
+    os.kill(os.getsid(pids[0]), signal.SIGKILL)
+    assert process.wait(30) == 1
+    wait_for("the roles to go", lambda: all(map(is_gone, pids)), 10)
 
 
 def test_the_engines_stop_even_if_the_supervisor_is_killed(start):

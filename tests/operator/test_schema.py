@@ -30,6 +30,10 @@ def ranks(attention=None, ffn=None):
     return {"topology": {"attention": attention or {}, "ffn": ffn or {}}}
 
 
+def colocated(topology=None, **spec):
+    return {"topology": {"colocate": True, **(topology or {})}, **spec}
+
+
 # Each with the start of the message of `afd validate`.
 REFUSED_BY_BOTH = [
     ({"model": {}}, "spec.model.name: is required"),
@@ -112,6 +116,21 @@ REFUSED_BY_BOTH = [
     (upstream(DEEPEP, {"vllmVersion": "0.26"}), "use 0.30 or 0.32"),
     (upstream(CAM_ASYNC, {"async": False}), "spec.connector.async: false does not work"),
     (upstream(CAM_ASYNC, {"options": {"attn_ranks_per_dp": 2}}), "not attention's tensorParallel"),
+    (colocated({"serversPerSet": 1}), "spec.topology.serversPerSet: 1 cannot work: with topology"),
+    (colocated({"minSets": 1}), "spec.topology.minSets: 1 cannot work"),
+    (colocated({"spareSets": 2}), "spec.topology.spareSets: 2 cannot work"),
+    (colocated({"attention": {"dataParallel": 2, "pods": 2}}), "attention.pods: 2 cannot work"),
+    (colocated({"ffn": {"expertParallel": 2, "pods": 2}}), "spec.topology.ffn.pods: 2 cannot work"),
+    (colocated(**upstream(P2P)), f"spec.connector.name: {P2P} cannot work"),
+    (colocated(accelerator="ascend"), "spec.accelerator: ascend cannot work"),
+    (colocated(attention={"image": "own"}), "move it to engine.image"),
+    (colocated(ffn={"resources": {"limits": {"cpu": 1}}}), "move it to engine.resources"),
+    (colocated(ffn={"device": {"className": "a.b"}}), "move it to engine.device"),
+    (colocated(attention={"podTemplate": {}}), "move it to engine.podTemplate"),
+    (colocated(accelerator="cpu", connector={"microbatches": 2}), "2 needs nvidia"),
+    ({"engine": {"rdma": {}}}, "spec.engine.rdma.resourceName: is required"),
+    ({"engine": {"rdma": {"resourceName": "ib"}}}, 'spec.engine.rdma.resourceName: "ib" should'),
+    ({"ffn": {"rdma": {"resourceName": "rdma/ib"}}}, "spec.ffn.rdma: unknown field"),
     ({"scheduling": {"gang": "coscheduling", "queue": "q"}}, "q would be ignored"),
     ({"scheduling": {"topologyKey": "two words"}}, "spec.scheduling.topologyKey"),
     ({"service": {"inferencePool": {}}}, "endpointPicker: is required"),
@@ -154,6 +173,13 @@ REFUSED_BY_THE_OPERATOR = [
         {"attention": {"env": [{"name": "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS", "value": "300"}]}},
         "spec.attention.env: VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS is '300'",
     ),
+    (
+        colocated(ffn={"env": [{"name": "CUDA_VISIBLE_DEVICES", "value": "1"}]}),
+        "spec.ffn.env: CUDA_VISIBLE_DEVICES cannot be set",
+    ),
+    (colocated(engine={"resources": {"limits": {"nvidia.com/gpu": 1}}}), "attention pod 2"),
+    ({"engine": {"additionalConfig": {"afd": {"colocated": True}}}}, "spec.topology.colocate"),
+    ({"engine": {"rdma": {"resourceName": "nvidia.com/gpu"}}}, "is the accelerator"),
     ({"engine": {"device": {"mountDriver": True}}}, "only for accelerator: ascend"),
     (
         {
@@ -268,6 +294,12 @@ def test_the_api_server_and_validate_agree(api, document):
         )
     for accelerator, name in itertools.product(("nvidia", "ascend", "cpu"), (None, *CONNECTORS)):
         specs.append({"accelerator": accelerator, "connector": {"name": name}, **IMAGE})
+        specs.append(colocated(accelerator=accelerator, connector={"name": name}, **IMAGE))
+    for accelerator, colocate in itertools.product(("nvidia", "cpu"), (None, False, True)):
+        connector = {"options": {"transport": "nixl-device"}}
+        specs.append(
+            colocated({"colocate": colocate}, accelerator=accelerator, connector=connector)
+        )
     for name in UPSTREAM:
         for version, (a, f) in itertools.product((None, "0.26"), ((2, 2), (3, 2), (1, 2))):
             topology = {"attention": {"dataParallel": a}, "ffn": {"expertParallel": f}}
@@ -300,7 +332,8 @@ def test_the_api_server_and_validate_agree(api, document):
 
 
 def test_examples_mean_the_same_once_the_api_server_has_filled_in_defaults(api, root):
-    examples = [yaml.safe_load(path.read_text()) for path in (root / "examples").glob("*.yaml")]
+    files = (yaml.safe_load_all(path.read_text()) for path in (root / "examples").glob("*.yaml"))
+    examples = [each for file in files for each in file if each["kind"] == "AFDDeployment"]
     stored = accepted(api, examples)
     assert len(stored) == len(examples) > 0
     for example in examples:

@@ -164,6 +164,9 @@ class Deployment:
     def kubectl(self, *arguments, stdin=None):
         return self._api.kubectl("-n", NAMESPACE, *arguments, stdin=stdin)
 
+    def afd_status(self, *flags):
+        return self._api.kubectl("afd", "status", self.name, "-n", NAMESPACE, *flags)
+
     def apply(self, **spec):
         written = document(self.name, **{"engine": UNSCHEDULED, **spec})
         self.kubectl("apply", "--validate=false", "-f-", stdin=json.dumps(written))

@@ -121,6 +121,10 @@ class AfdRun(_Server):
         found = re.findall(r"^Started m-(\S+): pid (\d+), status (\S+)", self.log(), re.MULTILINE)
         return {name: (int(pid), url) for name, pid, url in found}
 
+    def shards_status_url(self, pod):
+        """Of a colocated pod."""
+        return re.search(rf"^Shards of m-{pod}: status (\S+)", self.log(), re.MULTILINE)[1]
+
     def metrics(self, pod):
         url = urllib.parse.urlsplit(self.pods()[pod][1])
         return read_metrics(url.hostname, url.port)

@@ -26,6 +26,18 @@ groups:
         annotations:
           summary: Requests to {{ $labels.afd_deployment }} wait for a shard that no FFN set offers.
           description: *look
+      # Host memory is normal for pods that never had a faster path, so this compares with the past.
+      - alert: AFDLinksFellBack
+        expr: |
+          count by (namespace, afd_deployment) (
+            afd_attention_link_path{path="nixlHost"} == 1
+            and ignoring (path) max_over_time(afd_attention_link_path{path!="nixlHost"}[1d]) == 1
+          )
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: Links of {{ $labels.afd_deployment }} have fallen back to host memory.
+          description: Attention's log says why. In a colocated pod, look for a shard that keeps dying.
       - alert: AFDCallsResent
         expr: sum by (namespace, afd_deployment) (rate(afd_attention_resends_total[10m])) > 0
         for: 15m
@@ -49,7 +61,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Requests to {{ $labels.afd_deployment }} queue, and its FFN has no time to spare.
-          description: Lower topology.serversPerSet, or raise topology.ffn.expertParallel.
+          description: Lower topology.serversPerSet, or raise topology.ffn.expertParallel. With colocate, raise replicas.
       - alert: AFDAttentionBottleneck
         expr: |
           sum by (namespace, afd_deployment) (avg_over_time(vllm:num_requests_waiting[5m])) >= 1

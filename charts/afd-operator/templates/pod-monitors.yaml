@@ -30,9 +30,9 @@ spec:
     matchExpressions:
       - {key: serving.afd.dev/deployment, operator: Exists}
   podMetricsEndpoints:
-    {{- /* vLLM's own metrics, and the runtime's. */}}
-    {{- range list "http" "status" }}
-    - port: {{ . }}
+    {{- /* vLLM's own metrics, the runtime's, and those of a colocated pod's shards. */}}
+    {{- range $port := list "http" "status" "ffn-status" }}
+    - port: {{ $port }}
       interval: {{ $.Values.monitoring.interval }}
       relabelings:
         # A sidecar may have a port of the same name.
@@ -41,6 +41,10 @@ spec:
         - action: replace
           sourceLabels: [__meta_kubernetes_pod_label_serving_afd_dev_{{ . }}]
           targetLabel: afd_{{ . }}
+        {{- end }}
+        {{- if eq $port "ffn-status" }}
+        # The pod's own role label says attention.
+        - {action: replace, replacement: ffn, targetLabel: afd_role}
         {{- end }}
     {{- end }}
 {{- end }}

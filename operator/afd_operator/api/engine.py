@@ -20,6 +20,7 @@ from afd_operator.api.names import (
 from afd_operator.api.schema import Problem, Rule, Schema
 
 _QUANTITY = r"^\+?([0-9]+(\.[0-9]*)?|\.[0-9]+)([KMGTPE]i|[numkMGTPE]|[eE][+-]?[0-9]+)?$"
+_EXTENDED_RESOURCE = r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?/[A-Za-z0-9][-A-Za-z0-9_.]*$"
 
 # Keys of the `afd` configuration that the operator derives, and where they come from.
 _DERIVED_KEYS = {
@@ -114,9 +115,7 @@ class Resources(Schema):
 
 
 class Device(Schema):
-    resource_name: str | None = Field(
-        None, max_length=317, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?/[A-Za-z0-9][-A-Za-z0-9_.]*$"
-    )
+    resource_name: str | None = Field(None, max_length=317, pattern=_EXTENDED_RESOURCE)
     """The extended resource of which each rank gets one. Unset: nvidia.com/gpu on nvidia,
     huawei.com/Ascend910 on ascend, and none on cpu."""
     class_name: str | None = Field(None, max_length=253, pattern=rf"^{DNS_LABEL}(\.{DNS_LABEL})*$")
@@ -140,6 +139,12 @@ class Device(Schema):
     )
 
 
+class Rdma(Schema):
+    resource_name: str = Field(max_length=317, pattern=_EXTENDED_RESOURCE)
+    """The extended resource of an RDMA device plugin, such as rdma/ib. Each pod gets one, unless
+    `resources` gives another count."""
+
+
 class EngineSettings(Schema):
     image: str | None = Field(None, pattern=r"^\S+$")
     """An image with vLLM and the AFD runtime. Unset: the operator's image for the accelerator."""
@@ -151,7 +156,7 @@ class EngineSettings(Schema):
     env: list[EnvVar] = []
     """Environment variables of the engine container, merged by name."""
     resources: Resources = Resources()
-    """CPU, memory and other resources, such as RDMA devices. Accelerators are added to them."""
+    """CPU, memory and other resources, such as huge pages. Accelerators are added to them."""
     device: Device = Device()
     """How pods ask for their accelerators."""
     pod_template: Json = {}
@@ -179,6 +184,12 @@ class EngineSettings(Schema):
         """What podTemplate says about the engine container."""
         containers = self.pod_template.get("spec", {}).get("containers", [])
         return next((c for c in containers if c["name"] == ENGINE_CONTAINER), {})
+
+
+class SharedSettings(EngineSettings):
+    rdma: Rdma | None = None
+    """Only under `engine`. Gives both roles an RDMA device and the capability IPC_LOCK. A link that
+    falls back to host memory then makes the resource Degraded."""
 
 
 def _config_problems(field: str, config: Json) -> Iterator[Problem]:

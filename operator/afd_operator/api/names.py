@@ -28,6 +28,8 @@ GROUP_SIZE_ANNOTATION: Final = f"{GROUP}/group-size"
 MEMBER_ANNOTATION: Final = f"{GROUP}/member"
 FAILURES_ANNOTATION: Final = f"{GROUP}/failures"
 LAST_FAILURE_ANNOTATION: Final = f"{GROUP}/last-failure"
+# The pod was given RDMA to keep its rows in device memory, so a link through the host is a fault.
+RDMA_ANNOTATION: Final = f"{GROUP}/expects-rdma"
 RESTART_ANNOTATION: Final = f"{GROUP}/restartedAt"
 # What the operator last wrote to an object, so that it can tell its fields from others'.
 APPLIED_ANNOTATION: Final = f"{GROUP}/applied"

@@ -11,7 +11,7 @@ from afd_operator.api.colocation_rules import colocation_problems, colocation_ru
 from afd_operator.api.connector_rules import connector_problems, connector_rules
 from afd_operator.api.connector_settings import ConnectorSettings
 from afd_operator.api.connectors import UPSTREAM, Upstream, VllmVersion
-from afd_operator.api.engine import Device, EngineSettings
+from afd_operator.api.engine import Device, EngineSettings, SharedSettings
 from afd_operator.api.names import ROLES, Json, Role
 from afd_operator.api.routing import ServiceSettings
 from afd_operator.api.scheduling import Scheduling
@@ -101,7 +101,7 @@ class Spec(Schema):
     """How the roles are laid out over devices and pods."""
     connector: ConnectorSettings = ConnectorSettings()
     """How the roles talk to each other, and where the model is cut."""
-    engine: EngineSettings = EngineSettings()
+    engine: SharedSettings = SharedSettings()
     """Settings for the pods of both roles."""
     attention: EngineSettings = EngineSettings()
     """Settings for attention pods, merged over `engine`."""
@@ -194,6 +194,11 @@ class Spec(Schema):
         yield from connector_problems(self)
         yield from colocation_problems(self)
         yield from self._device_count_problems()
+        if (rdma := self.engine.rdma) and rdma.resource_name in map(self.device_resource, ROLES):
+            advice = "name the resource of an RDMA device plugin, such as rdma/ib"
+            yield Problem(
+                "engine.rdma.resourceName", f"{rdma.resource_name} is the accelerator; {advice}"
+            )
         if self.accelerator == "ascend":
             yield from self._ascend_problems()
             return

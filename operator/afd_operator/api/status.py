@@ -29,6 +29,15 @@ class Revisions(Schema):
     """The name of one for FFN sets. With an upstream connector the two are the same."""
 
 
+class Paths(Schema):
+    direct: int
+    """Links whose shard maps attention's device memory, as in a colocated pod."""
+    nixl_device: int
+    """Links on which NIXL moves rows between the devices' memories, by RDMA or NVLink."""
+    nixl_host: int
+    """Links on which NIXL moves rows through host memory, which is several times slower."""
+
+
 class Status(Schema):
     observed_generation: int | None = None
     """The generation of the spec that this describes."""
@@ -46,6 +55,9 @@ class Status(Schema):
     """FFN sets whose pods are all ready."""
     updated_sets: int | None = None
     """FFN sets that match the spec."""
+    paths: Paths | None = None
+    """How many links of the ready servers take each path. Unset while none reports one: only the
+    mailbox connector has paths."""
     revisions: Revisions | None = None
     """The revisions of the last valid spec."""
     fallback_revisions: Revisions | None = None

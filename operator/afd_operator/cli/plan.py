@@ -10,7 +10,7 @@ from afd_operator.api.schema import InvalidResource
 from afd_operator.cli.documents import to_yaml
 from afd_operator.cli.errors import CommandError
 from afd_operator.sizing import files, report
-from afd_operator.sizing.deployment import deployment, name_for
+from afd_operator.sizing.deployment import colocates, deployment, name_for
 from afd_operator.sizing.errors import SizingError
 from afd_operator.sizing.families import read_model
 from afd_operator.sizing.links import Transport, link_between
@@ -51,8 +51,12 @@ def _plan(options: argparse.Namespace) -> None:
         _write(
             deployment(question, chosen, options.name or name_for(model["name"]), model), options
         )
-        if question.link.transport == "ipc":
-            print("Ordinary pods cannot use CUDA IPC, so it is for `afd run`.", file=stream)
+        if question.link.transport == "ipc" and not colocates(chosen.layout):
+            print(
+                "Ordinary pods cannot use CUDA IPC, so it is for `afd run`. For a cluster, choose "
+                "a --row with one server for each set, which gets topology.colocate.",
+                file=stream,
+            )
 
 
 def _question(options: argparse.Namespace) -> Question:

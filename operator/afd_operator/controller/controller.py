@@ -13,9 +13,11 @@ from afd_operator.controller import kueue, metrics
 from afd_operator.controller.cache import Cache, Key, slim
 from afd_operator.controller.client import Client, Refused, Unanswered
 from afd_operator.controller.events import Events
-from afd_operator.controller.handshakes import Handshakes
+from afd_operator.controller.handshakes import HANDSHAKE
 from afd_operator.controller.kinds import NODE, OPTIONAL, POD, REQUIRED, Kind
 from afd_operator.controller.nodes import Cordons
+from afd_operator.controller.paths import PATHS
+from afd_operator.controller.poller import Poller
 from afd_operator.controller.queue import WorkQueue
 from afd_operator.controller.reconcile import Outcome, Reconciliation, Surroundings
 from afd_operator.manifests.defaults import Images
@@ -45,9 +47,10 @@ class Controller:
         self.watches_nodes = scope.watches_nodes
         self._queue: WorkQueue[Key] = WorkQueue()
         self._cache = Cache(changed=self._queue.add)
-        cordons, handshakes = Cordons(self._node_changed), Handshakes(self._queue.add)
+        handshakes, paths = Poller(HANDSHAKE, self._queue.add), Poller(PATHS, self._queue.add)
+        cordons = Cordons(self._node_changed)
         self._around = Surroundings(
-            client, self._cache, Events(client), cordons, handshakes, images
+            client, self._cache, Events(client), cordons, handshakes, paths, images
         )
         self._list_wanted = asyncio.Event()
         self.listed = asyncio.Event()
@@ -96,6 +99,7 @@ class Controller:
             tasks.create_task(self._resync_forever())
             tasks.create_task(self._around.events.post_forever(lambda: self._queue.waiting > 0))
             tasks.create_task(self._around.handshakes.ask_forever())
+            tasks.create_task(self._around.paths.ask_forever())
             for _ in range(_WORKERS):
                 tasks.create_task(self._work_forever())
 
@@ -220,7 +224,8 @@ class Controller:
         self._gave_way.discard(key)
         # Deletion is the garbage collector's work, by owner references.
         if resource is None or "deletionTimestamp" in resource["metadata"]:
-            self._around.handshakes.follow(key, None)
+            self._around.handshakes.follow(key, ())
+            self._around.paths.follow(key, ())
         else:
             outcome = await Reconciliation(self._around, resource).run(may_give_way=may_give_way)
         if outcome.gave_way:

@@ -18,9 +18,11 @@ from afd_operator.controller.client import Client
 from afd_operator.controller.companions import companions_of_pods, is_spent
 from afd_operator.controller.events import Events
 from afd_operator.controller.executor import Executor, together
-from afd_operator.controller.handshakes import Handshakes, Suspect
+from afd_operator.controller.handshakes import suspects
 from afd_operator.controller.kinds import POD, PROVISIONING_REQUEST, REVISION, WORKLOAD
 from afd_operator.controller.nodes import Cordons
+from afd_operator.controller.paths import link_holders
+from afd_operator.controller.poller import Poller, Target
 from afd_operator.manifests.defaults import Images
 from afd_operator.manifests.gang import scheduling_of
 from afd_operator.manifests.metadata import GROUP_ID_LENGTH
@@ -29,7 +31,7 @@ from afd_operator.manifests.render import declared_objects
 from afd_operator.manifests.revision import current_revisions, needed_by
 from afd_operator.planner.goal import Goal, Memory, Revision
 from afd_operator.planner.plan import plan, revisions_in_use
-from afd_operator.planner.pods import Pod, Trouble
+from afd_operator.planner.pods import LinkPaths, Pod, Trouble
 from afd_operator.planner.status import deadline_of, status_of
 from afd_operator.planner.steps import Creation
 
@@ -47,7 +49,8 @@ class Surroundings:
     cache: Cache
     events: Events
     cordons: Cordons
-    handshakes: Handshakes
+    handshakes: Poller[Trouble]
+    paths: Poller[LinkPaths]
     images: Images
 
 
@@ -85,7 +88,7 @@ class Reconciliation:
             await self._tidy(goal, declared or self._declared_part())
 
         obstacle = self._invalid or next(iter(executor.obstacles), None)
-        pods = self._with_refusal(self._pods())
+        pods = self._with_answers(self._pods())
         status = status_of(self._resource, goal, pods, obstacle, time.time())
         await self._report(status)
         if goal and (deadline := deadline_of(status, goal)) and deadline > time.time():
@@ -190,24 +193,20 @@ class Reconciliation:
             REVISION, (r for r in stored if r["metadata"]["name"] not in in_use)
         )
 
-    def _with_refusal(self, pods: list[Pod]) -> list[Pod]:
-        """Adds what one pod that may have met the other role says about its handshake."""
-        running = {(pod.role, pod.link) for pod in pods if pod.started and not pod.fixed}
-        addresses = {
-            body["metadata"]["uid"]: body.get("status", {}).get("podIP")
-            for body in self._cache.owned(POD, self._resource)
-        }
-        waiting = [
-            pod
-            for pod in pods
-            if pod.colocated or all((role, pod.link) in running for role in ROLES)
-            if addresses[pod.uid] and pod.started and not (pod.ready or pod.trouble or pod.stops_at)
-        ]
-        oldest = min(waiting, key=lambda pod: (pod.created, pod.name), default=None)
+    def _with_answers(self, pods: list[Pod]) -> list[Pod]:
+        """Adds what the pods' status ports have said about their handshakes and their paths."""
         key = Key(self._executor.owner.namespace, self._executor.owner.name)
-        suspect = Suspect(oldest.uid, addresses[oldest.uid]) if oldest else None
-        refusal = self._around.handshakes.follow(key, suspect)
-        return [dataclasses.replace(pod, trouble=refusal) if pod is oldest else pod for pod in pods]
+        refusals = self._around.handshakes.follow(key, _targets(suspects(pods)))
+        paths = self._around.paths.follow(key, _targets(link_holders(pods)))
+
+        def informed(pod: Pod) -> Pod:
+            if refusal := refusals.get(pod.uid):
+                return dataclasses.replace(pod, trouble=refusal.answer)
+            if report := paths.get(pod.uid):
+                return dataclasses.replace(pod, paths=report.answer, paths_pending=report.pending)
+            return pod
+
+        return [*map(informed, pods)]
 
     async def _report(self, status: Json) -> None:
         before = self._resource.get("status", {})
@@ -224,6 +223,10 @@ class Reconciliation:
             if now["status"] == "True" and was.get("reason") != now["reason"]:
                 reason = now["reason"] if kind == "Degraded" else kind
                 self._executor.emit(reason, now["message"], warning=kind == "Degraded")
+
+
+def _targets(pods: Sequence[Pod]) -> list[Target]:
+    return [Target(pod.uid, pod.address) for pod in pods if pod.address]
 
 
 def _setback_annotations(creation: Creation) -> dict[str, str]:

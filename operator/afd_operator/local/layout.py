@@ -45,6 +45,12 @@ class LocalPod:
         return f"http://{self.place.bind_host}:{self.place.status_port}"
 
     @property
+    def ffn_status_url(self) -> str | None:
+        """Only a colocated pod has this second one."""
+        place = self.place
+        return f"http://{place.bind_host}:{place.ffn_status_port}" if self.role_programs else None
+
+    @property
     def api_url(self) -> str | None:
         place = self.place
         return f"http://{place.http_host}:{place.http_port}" if place.serves_http else None

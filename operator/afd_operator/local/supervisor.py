@@ -39,6 +39,8 @@ class _Unit:
         for pod in self.pods:
             self.processes.append(process := Process(pod, self._log_dir, again=again))
             self._say(f"Started {pod.name}: pid {process.child.pid}, status {pod.status_url}")
+            if pod.ffn_status_url:
+                self._say(f"Shards of {pod.name}: status {pod.ffn_status_url}")
 
     def cause_of_death(self) -> str | None:
         dead = (process for process in self.processes if process.child.poll() is not None)

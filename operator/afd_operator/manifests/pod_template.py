@@ -16,6 +16,7 @@ from afd_operator.manifests.defaults import Defaults
 from afd_operator.manifests.devices import device_settings
 from afd_operator.manifests.gang import gang_settings
 from afd_operator.manifests.place import Place
+from afd_operator.manifests.rdma import with_rdma
 from afd_operator.manifests.secret import LINK_SECRET_KEY, link_secret_name
 from afd_operator.manifests.service import ffn_service_name, peer_service_name
 from afd_operator.manifests.upstream import FFN_HTTP_PORT
@@ -44,7 +45,7 @@ def pod_templates(
         template = _template(resource, defaults, place)
         template = merge_pod(template, device_settings(resource, role))
         template = merge_pod(template, gang_settings(spec.scheduling, role, len(members)))
-        template = with_user_settings(template, spec, role)
+        template = with_rdma(with_user_settings(template, spec, role), spec)
         if spec.colocated:
             _add_own_shards(template, resource, defaults, place)
         _finish(template["spec"], spec)

@@ -24,6 +24,17 @@ class Trouble:
 
 
 @dataclass(frozen=True)
+class LinkPaths:
+    """How many links of one attention pod take each path."""
+
+    direct: int
+    nixl_device: int
+    nixl_host: int
+    # Why the first of those through host memory got no faster path.
+    host_cause: str
+
+
+@dataclass(frozen=True)
 class Pod:
     name: str
     uid: str
@@ -56,6 +67,11 @@ class Pod:
     awaits_request: bool = False
     # Its node has been cordoned under it.
     displaced: bool = False
+    address: str | None = None
+    expects_rdma: bool = False
+    # What its status port last said, and whether the operator has yet to hear from that port.
+    paths: LinkPaths | None = None
+    paths_pending: bool = False
 
     @property
     def upstream(self) -> bool:
@@ -104,6 +120,8 @@ class Pod:
                 awaits_request=not node and names.PROVISIONING_ANNOTATION in annotations,
                 # One that came later tolerates the cordon, and so would its replacement.
                 displaced=created <= cordoned.get(node, -math.inf),
+                address=status.get("podIP"),
+                expects_rdma=names.RDMA_ANNOTATION in annotations,
                 trouble=None if ready else next(_troubles(status, conditions), None),
             )
         except (KeyError, ValueError):

@@ -9,6 +9,7 @@ from afd_operator.api import names
 from afd_operator.api.names import ROLES, Json, Role
 from afd_operator.api.status import Condition, Revisions, Status
 from afd_operator.planner.goal import Goal, Memory
+from afd_operator.planner.paths import paths_of
 from afd_operator.planner.plan import remember
 from afd_operator.planner.pods import Pod, Trouble, seconds_of
 from afd_operator.planner.units import Group, groups_of
@@ -67,6 +68,9 @@ def status_of(
         rosters=sorted(map("=".join, memory.rosters.items())) or None,
         url=f"http://{metadata['name']}.{metadata['namespace']}.svc:{names.HTTP_PORT}",
     ).model_dump(exclude_none=True)
+    paths, fallback = paths_of(pods, before)
+    if paths:
+        status["paths"] = paths
 
     settled = servers.settled and sets.settled and not obstacle
     counts = f"{servers}; {sets}"
@@ -84,12 +88,14 @@ def status_of(
         if since and now >= seconds_of(since) + goal.rollout.progress_deadline_seconds:
             overdue = Trouble("ProgressDeadlineExceeded", f"no progress since {since}: {counts}")
             progressing, trouble = _Verdict(False, *overdue.told), trouble or overdue
+    # A slow link still serves, so it leaves the other conditions alone.
+    fault = trouble or fallback
     verdicts = {
         "Ready": _Verdict(settled, *(trouble.told if trouble else (step, counts))),
         "Available": _Verdict(*_availability(groups, servers.wanted if goal else None), counts),
         "Progressing": progressing,
         "Degraded": _Verdict(
-            bool(trouble), *(trouble.told if trouble else ("NoFailure", "Nothing is failing"))
+            bool(fault), *(fault.told if fault else ("NoFailure", "Nothing is failing"))
         ),
     }
     return status | {"conditions": _conditions(resource, verdicts, now)}

@@ -15,6 +15,11 @@ def name_for(model: str) -> str:
     return name[:40].rstrip("-")
 
 
+def colocates(layout: Split) -> bool:
+    """Pods get CUDA IPC only within one pod, which holds one server and one set."""
+    return layout.link.transport == "ipc" and layout.servers == 1
+
+
 def deployment(question: Question, estimate: Estimate[Split], name: str, model: Json) -> Json:
     """`model` is `spec.model`, but for the length."""
     layout = estimate.layout
@@ -39,7 +44,7 @@ def deployment(question: Question, estimate: Estimate[Split], name: str, model: 
                     "tensorParallel": layout.tensor_shards,
                     "pods": _fewest_pods(layout.shards, layout.ffn.limits.devices_on_a_node),
                 },
-                "serversPerSet": layout.servers,
+                **({"colocate": True} if colocates(layout) else {"serversPerSet": layout.servers}),
             },
             "connector": connector,
             "attention": {"args": estimate.engine_args, **_placement(layout.attention, is_mixed)},

@@ -7,8 +7,8 @@ _OPERATOR = "kubectl get pods -A -l app.kubernetes.io/name=afd-operator"
 _ADVICE = {
     ("Unschedulable",): (
         "Add nodes with free devices, or ask for less: fewer replicas, or more pods in "
-        "spec.topology, so that each needs fewer devices. Check node selectors, tolerations "
-        "and the claim in spec.model.volume."
+        "spec.topology, so that each needs fewer devices. A colocated pod needs those of both "
+        "roles on one node. Check node selectors, tolerations and the claim in spec.model.volume."
     ),
     ("SchedulingGated",): "A queue has yet to admit it. Check spec.scheduling.queue and its quota.",
     ("NotScheduled",): (
@@ -35,6 +35,11 @@ _ADVICE = {
         "The roles disagree. Give both the same image, pin spec.model.revision to a commit, and "
         "restart them: kubectl annotate --overwrite -n {namespace} afd/{name} "
         'serving.afd.dev/restartedAt="$(date -u +%FT%TZ)"'
+    ),
+    ("HostMemoryFallback",): (
+        "It serves, but slowly. Check that the pods are on the RDMA network, that the nodes have "
+        "GPUDirect RDMA, and that the engine may lock memory. To accept host memory, set "
+        "spec.connector.options.transport to nixl."
     ),
     ("InvalidSpec",): "Correct these fields. `afd validate -f FILE` gives their lines.",
     ("CreateRefused", "DeleteRefused", "PatchRefused", "ListRefused"): (

@@ -42,6 +42,8 @@ class GroupView:
     link: str
     size: int
     pods: list[PodView]
+    # Its one pod holds its set too.
+    colocated: bool
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ class Report:
     servers: list[GroupView]
     sets: list[GroupView]
     troubles: list[Finding]
+    # How many links take each path. None if no link reports one.
+    paths: dict[str, int] | None
 
 
 def report_of(seen: Observation, now: float) -> Report:
@@ -93,9 +97,8 @@ def report_of(seen: Observation, now: float) -> Report:
     def group_view(group: Group) -> GroupView:
         outdated = group.revision != status.get("revisions", {}).get(group.role, group.revision)
         members = sorted((*group.pods, *group.stopping), key=lambda pod: (pod.index, pod.name))
-        return GroupView(
-            group.id, group.ready, outdated, group.link, group.size, [*map(pod_view, members)]
-        )
+        views, colocated = [*map(pod_view, members)], members[0].colocated
+        return GroupView(group.id, group.ready, outdated, group.link, group.size, views, colocated)
 
     def views(role: Role) -> list[GroupView]:
         return sorted(map(group_view, groups_of(pods, role)), key=lambda each: (each.link, each.id))
@@ -113,6 +116,7 @@ def report_of(seen: Observation, now: float) -> Report:
         servers=views("attention"),
         sets=views("ffn"),
         troubles=_findings(metadata, _own_troubles(conditions, is_current), troubles),
+        paths=status.get("paths"),
     )
 
 

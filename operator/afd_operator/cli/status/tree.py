@@ -29,6 +29,7 @@ def drawn(report: Report, encoding: str, *, colour: bool) -> str:
 
     def of_group(noun: str, group: GroupView) -> _Branch:
         notes = [f"{sum(pod.state == 'Ready' for pod in group.pods)}/{group.size} pods ready"]
+        notes += ["with its own set"] * group.colocated
         notes += ["outdated"] * group.outdated + [f"link {group.link}"] * several_links
         return f"{noun} {group.id}: {', '.join(notes)}", [*map(of_pod, group.pods)]
 
@@ -40,6 +41,9 @@ def drawn(report: Report, encoding: str, *, colour: bool) -> str:
         f"Answers: {f'yes, at {report.url}' if report.available else 'no'}",
         *([f"Counts:  {report.summary}"] if report.summary else []),
     ]
+    if report.paths:
+        counts = (f"{count} {path}" for path, count in report.paths.items())
+        lines.append(f"Links:   {', '.join(counts)}")
     for title, noun, groups in (
         ("Attention servers", "server", report.servers),
         ("FFN sets", "set", report.sets),

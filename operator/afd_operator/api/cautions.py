@@ -1,0 +1,77 @@
+"""What is valid in a spec, but would serve slowly or not as meant. `afd validate` warns of it."""
+
+from collections.abc import Iterator
+
+from afd_operator.api.merge import merge_pod
+from afd_operator.api.names import ENGINE_CONTAINER, ROLES, Json, Role
+from afd_operator.api.schema import Problem
+from afd_operator.api.spec import Spec
+
+_SLOW = "every row will pass through host memory, which is several times slower"
+_COLOCATE = "set topology.colocate: true to put a server and its set into one pod"
+_FABRIC = "give both roles engine.rdma or the channel of a ComputeDomain"
+
+
+def cautions(spec: Spec) -> Iterator[Problem]:
+    if spec.accelerator == "nvidia" and (slow := _path_caution(spec)):
+        yield slow
+    if spec.engine.rdma and not all(_may_be_root(_pod_spec(spec, role)) for role in ROLES):
+        yield Problem(
+            "spec.engine.rdma",
+            "IPC_LOCK has no effect for a user other than root; run as root, or raise the "
+            "container runtime's limit on locked memory",
+        )
+
+
+def _path_caution(spec: Spec) -> Problem | None:
+    transport, field = spec.connector.options.transport, "spec.connector.options.transport"
+    if spec.connector_name == "tcp":
+        return Problem("spec.connector.name", f"with tcp, {_SLOW}; use mailbox")
+    if spec.upstream:
+        # Its own plugin decides how rows travel.
+        return None
+    if transport == "nixl":
+        return Problem(field, f"with nixl, {_SLOW}; use auto")
+    if spec.colocated:
+        return None
+    if transport == "ipc":
+        return Problem(field, f"ipc links under `afd run`, but not between pods; {_COLOCATE}")
+    if all(_may_have_a_fabric(spec, role) for role in ROLES):
+        return None
+    if transport == "nixl-device":
+        return Problem(field, f"nixl-device needs RDMA or NVLink between pods; {_FABRIC}")
+    return Problem("spec.topology", f"between these pods {_SLOW}; {_COLOCATE}, or {_FABRIC}")
+
+
+def _may_have_a_fabric(spec: Spec, role: Role) -> bool:
+    """Resources and claims can have any name, so each one gets the benefit of the doubt."""
+    engine = _pod_spec(spec, role)["containers"][0]
+    resources = engine["resources"]
+    asked = {*resources.get("limits", {}), *resources.get("requests", {})}
+    return bool(
+        spec.engine.rdma
+        or any("/" in str(name) for name in asked - {spec.device_resource(role)})
+        or resources.get("claims")
+        or _security(engine).get("privileged")
+    )
+
+
+def _may_be_root(pod_spec: Json) -> bool:
+    context = _security(pod_spec) | _security(pod_spec["containers"][0])
+    return not (context.get("runAsUser") or context.get("runAsNonRoot"))
+
+
+def _security(part: Json) -> Json:
+    """Only the API server checks its shape."""
+    context = part.get("securityContext")
+    return context if isinstance(context, dict) else {}
+
+
+def _pod_spec(spec: Spec, role: Role) -> Json:
+    """What the user wrote about a role's pods, with the engine as the first container."""
+    merged: Json = {"containers": [{"name": ENGINE_CONTAINER, "resources": {}}]}
+    for layer in spec.layers(role):
+        engine = {"name": ENGINE_CONTAINER, "resources": layer.resources.written()}
+        merged = merge_pod(merged, {"containers": [engine]})
+        merged = merge_pod(merged, layer.pod_template.get("spec", {}))
+    return merged
