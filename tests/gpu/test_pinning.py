@@ -12,7 +12,7 @@ DEVICE = torch.device("cuda", 0)
 
 
 def test_memory_that_was_never_closed_does_not_keep_other_memory_from_being_pinned():
-    addresses = {HostMemory(4096, DEVICE).host_address for _ in range(8)}
+    addresses = {HostMemory(4096, DEVICE).nixl_address for _ in range(8)}
     assert len(addresses) == 8
 
 

@@ -15,12 +15,12 @@ def checkpoint(tmp_path_factory):
     return make
 
 
-@pytest.fixture(params=["tcp", "gloo", "mailbox-ipc", "mailbox-nixl"])
+@pytest.fixture(params=["tcp", "gloo", "mailbox-ipc", "mailbox-nixl-device", "mailbox-nixl"])
 def afd(request):
     """The configuration of each connector that runs on a CPU."""
     from support.links import ON_CPU, VARIANTS
 
-    assert request.param in ON_CPU and len(ON_CPU) == 4, "a connector has come or gone"
+    assert request.param in ON_CPU and len(ON_CPU) == 5, "a connector has come or gone"
     return VARIANTS[request.param] | {"failover_seconds": 30}
 
 

@@ -82,7 +82,7 @@ def test_every_connector_closes_the_link_with_a_bad_id_or_layer(own, afd, cause,
 @pytest.mark.parametrize("change", [{"box": 1}, {"lane": 4}, {"capacity": 2**30}, {"boxes": 99}])
 def test_a_mailbox_out_of_range_is_refused(own, change):
     wire = attach(own, own(ToyShard(VARIANTS["mailbox-ipc"])))
-    wire.send(msgspec.structs.replace(Offer(1, 16, 0, 0, b"", b"", 0, 0, b""), **change))
+    wire.send(msgspec.structs.replace(Offer(1, 16, 0, 0, {}, {}), **change))
     with pytest.raises(RefusedError, match="the offered box is out of range"):
         wire.receive(messages.Choice)
 
@@ -148,13 +148,14 @@ def test_silent_strangers_are_limited_and_sent_away(own):
     own(ToyClient({}, shard.host)).linked().step()
 
 
+REGION = messages.Region(messages.Location(b"1 1 a", 2**40), messages.Location(b"nixl", 2**41))
 SAMPLES = [
     Hello(1, bytes(16), b"proof", "name", {"model": "toy"}, Attach(0, 3)),
     messages.Welcome(b"proof", "name", 2, messages.Status(1, False)),
     Call(7, 3, 128),
     Answer(7, 128),
-    Offer(2, 16, 1, 3, b"control", b"near", 2**40, 2**41, b"nixl"),
-    messages.Choice("nixl", "reason"),
+    Offer(2, 16, 1, 3, {"nixlHost": REGION}, {"direct": "reason"}),
+    messages.Choice("nixlHost", "reason"),
     messages.Entry("key", b"value"),
 ]
 
@@ -189,7 +190,8 @@ def test_a_shard_outlives_fuzzed_messages_on_its_links(own, afd):
     shard = own(ToyShard(afd))
     bystander = own(ToyClient(afd, shard.host)).linked()
     first = {"tcp": Call(7, 3, 1), "gloo": messages.Entry("0/0", bytes(40))}
-    message = first.get(afd["connector"], Offer(1, 16, 0, 0, b"1 1 a", b"1 1 a", 0, 0, b"nixl"))
+    offer = Offer(1, 16, 0, 0, dict.fromkeys(("direct", "nixlDevice", "nixlHost"), REGION), {})
+    message = first.get(afd["connector"], offer)
     for frame in mutations(message, 60, seed=2):
         connection = socket.create_connection(shard.address)
         with contextlib.closing(Wire(connection, 5)) as wire:

@@ -1,6 +1,5 @@
 import pytest
 
-from afd_runtime.link.protocol import handshake
 from afd_runtime.link.protocol.framing import RefusedError, Wire
 from afd_runtime.link.protocol.messages import Challenge, Hello, Status, Welcome
 from afd_runtime.net import listen
@@ -48,7 +47,7 @@ def test_attention_does_not_trust_a_shard_that_lacks_the_secret(own):
 
     def pose():
         wire = Wire(listener.accept()[0], 5)
-        wire.send(Challenge(handshake.PROTOCOL_VERSION, bytes(16)))
+        wire.send(Challenge(1, bytes(16)))
         wire.send(Welcome(wire.receive(Hello).proof, "impostor", 0, Status(0, False)))
 
     spawn("impostor", pose)

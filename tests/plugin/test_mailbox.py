@@ -3,7 +3,6 @@
 import itertools
 import os
 import signal
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
@@ -11,65 +10,38 @@ import psutil
 import pytest
 import torch
 
-from afd_runtime.config import ConfigError
-from afd_runtime.connectors.mailbox import format, memory
-from afd_runtime.connectors.mailbox.nixl import backend as nixl_backend
+from afd_runtime.connectors.mailbox import format
 from afd_runtime.connectors.mailbox.shard import intake
 from afd_runtime.graphs import buckets
 from afd_runtime.link.client.routes import FailoverError
 from afd_runtime.link.protocol.rows import Field, RowLayout
 from support.children import new_host
 from support.engines import Split, placement
-from support.links import VARIANTS, ToyClient, ToyShard, eventually, sample, with_options
+from support.links import (
+    AUTO,
+    VARIANTS,
+    Hold,
+    ToyClient,
+    ToyShard,
+    eventually,
+    sample,
+    with_options,
+)
 
-AUTO = {"connector": "mailbox", "failover_seconds": 30}
-IPC, NIXL = VARIANTS["mailbox-ipc"], VARIANTS["mailbox-nixl"]
+IPC, DEVICE, NIXL = (VARIANTS[f"mailbox-{name}"] for name in ("ipc", "nixl-device", "nixl"))
+EACH_PATH = {"direct": IPC, "nixlDevice": DEVICE, "nixlHost": NIXL}
 
 
-def transport(client):
-    return str(client.routes[0].link.channels[0])
+def nixl_target(client):
+    return next(iter(client.exchange._boxes.exports.values()))._target
 
 
 def nixl_process(client):
-    return psutil.Process(client.exchange._boxes._target._process.pid)
+    return psutil.Process(nixl_target(client)._process.pid)
 
 
-class Hold:
-    """Keeps a shard inside its first batch."""
-
-    def __init__(self):
-        self.entered, self.released = threading.Event(), threading.Event()
-
-    def __call__(self, *_):
-        self.entered.set()
-        self.released.wait(30)
-
-    def close(self):
-        self.released.set()
-
-
-def test_the_shard_uses_ipc_where_it_opens_and_says_why_not_elsewhere(own, monkeypatch):
-    shard = own(ToyShard(AUTO))
-    assert transport(own(ToyClient(AUTO, shard.host)).linked()) == "mailbox over IPC"
-    monkeypatch.setattr(memory.os, "getpid", lambda: 1)
-    far = own(ToyClient(AUTO, shard.host)).linked()
-    assert transport(far).startswith("mailbox over NIXL (not IPC: ")
-    far.step()
-
-
-def test_with_no_way_in_common_attention_is_told_why(own):
-    client = own(ToyClient(NIXL, own(ToyShard(IPC)).host))
-    eventually(lambda: "IPC failed (attention offers only NIXL)" in client.routes.not_ready())
-
-
-def test_without_nixl_only_asking_for_it_is_an_error(own, monkeypatch):
-    monkeypatch.setattr(nixl_backend, "PACKAGES", ("no_such_package",))
-    own(ToyClient(AUTO, own(ToyShard(AUTO)).host)).linked().step()
-    with pytest.raises(ConfigError, match="NIXL is not installed"):
-        ToyClient(NIXL, new_host())
-
-
-@pytest.mark.parametrize(("old", "new"), [(IPC, NIXL), (NIXL, IPC), (IPC, IPC), (NIXL, NIXL)])
+@pytest.mark.parametrize("new", EACH_PATH.values(), ids=EACH_PATH)
+@pytest.mark.parametrize("old", EACH_PATH.values(), ids=EACH_PATH)
 def test_an_unanswered_call_moves_and_the_late_answer_harms_no_newer_one(own, old, new):
     hosts, stuck, slow = [new_host(), new_host()], own(Hold()), own(Hold())
     late = own(ToyShard(old, host=hosts[0], before=stuck))
@@ -161,12 +133,16 @@ def test_roles_that_ask_for_different_tcp_segments_carry_large_calls(own, monkey
     assert sample(client.metrics, "attention_resends_total") == 0
 
 
-@pytest.mark.parametrize("transports", ["^cuda", "tcp,cuda_copy"])
-def test_a_call_outlives_a_crash_of_nixl_on_attention(own, monkeypatch, transports):
+@pytest.mark.parametrize(
+    ("afd", "transports"),
+    [(DEVICE, "^cuda"), (NIXL, "^cuda"), (NIXL, "tcp,cuda_copy")],
+    ids=["nixlDevice", "nixlHost", "nixlHost-tcp"],
+)
+def test_a_call_outlives_a_crash_of_nixl_on_attention(own, monkeypatch, afd, transports):
     """UCX aborts there when a shard dies in the middle of a transfer."""
     monkeypatch.setenv("UCX_TLS", transports)
     stuck = own(Hold())
-    client = own(ToyClient(NIXL, own(ToyShard(NIXL, before=stuck)).host)).linked()
+    client = own(ToyClient(afd, own(ToyShard(afd, before=stuck)).host)).linked()
     finish, crashed = client.start(1, 8000), nixl_process(client)
     assert stuck.entered.wait(20)
     crashed.send_signal(signal.SIGABRT)
@@ -179,7 +155,7 @@ def test_a_call_outlives_a_crash_of_nixl_on_attention(own, monkeypatch, transpor
 
 def test_nixls_process_ignores_sigterm_and_ends_with_attention(own):
     client = own(ToyClient(NIXL, own(ToyShard(NIXL)).host)).linked()
-    target, process = client.exchange._boxes._target, nixl_process(client)
+    target, process = nixl_target(client), nixl_process(client)
     process.terminate()
     client.step()
     assert nixl_process(client) == process
@@ -202,7 +178,7 @@ def test_a_call_that_every_shard_refuses_fails_in_the_end(own):
     assert client.routes.expired()
 
 
-@pytest.mark.parametrize("afd", [IPC, NIXL], ids=["ipc", "nixl"])
+@pytest.mark.parametrize("afd", EACH_PATH.values(), ids=EACH_PATH)
 def test_two_microbatches_are_out_at_once(own, afd):
     afd = afd | {"microbatches": 2}
     client = own(ToyClient(afd, own(ToyShard(afd)).host)).linked()
@@ -213,7 +189,7 @@ def test_two_microbatches_are_out_at_once(own, afd):
             out[slot] = client.start(layer, 3 + slot, slot=slot)
 
 
-@pytest.mark.parametrize("afd", [IPC, NIXL], ids=["ipc", "nixl"])
+@pytest.mark.parametrize("afd", EACH_PATH.values(), ids=EACH_PATH)
 def test_an_idle_box_is_not_watched_but_a_call_with_no_wake_up_is_found(own, afd, monkeypatch):
     monkeypatch.setattr(intake, "HOT_SECONDS", 0.05)
     shard = own(ToyShard(afd))
@@ -269,8 +245,8 @@ def test_a_shards_graphs_cover_every_size_with_little_padding(limit):
 @pytest.mark.model
 @pytest.mark.parametrize(
     ("afd", "split"),
-    [(NIXL, placement(experts=2)), (IPC, placement("attention", routed=True, experts=3))],
-    ids=["nixl-gate-ffn", "ipc-async"],
+    [(DEVICE, placement(experts=2)), (IPC, placement("attention", routed=True, experts=3))],
+    ids=["nixlDevice-gate-ffn", "direct-async"],
 )
 def test_a_model_is_exact_with_prefills_larger_than_the_mailbox(checkpoint, afd, split):
     from support.checkpoints import assert_exact, prompts

@@ -9,6 +9,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -37,9 +38,12 @@ VARIANTS = {
     **{name: {"connector": name} for name in CONNECTORS if name != "mailbox"},
     **{
         f"mailbox-{name}": {"connector": "mailbox", "connector_extra_config": {"transport": name}}
-        for name in ("ipc", "nixl")
+        for name in ("ipc", "nixl-device", "nixl")
     },
 }
+NIXL_PATHS = ["mailbox-nixl-device", "mailbox-nixl"]
+AUTO = {"connector": "mailbox", "failover_seconds": 30}
+ONLY_TCP = {"UCX_TLS": "tcp,cuda_copy"}
 ON_CPU = [
     name for name, afd in VARIANTS.items() if "cpu" in CONNECTORS[afd["connector"]].device_types
 ]
@@ -54,7 +58,9 @@ def toy_layer(shard, layer, values):
 def endpoint(afd, secret=SECRET, fingerprint=FINGERPRINT, limits=None, device="cpu"):
     config = AFDConfig.from_mapping(afd)
     plan = CallPlan(LAYOUT, dict.fromkeys(range(LAYERS), tuple(range(config.shards))))
-    identity = Identity(f"toy-{config.role}", fingerprint, secret.encode())
+    name = f"{config.ffn_set}/0" if config.ffn_set else f"toy-{config.role}"
+    version = CONNECTORS[config.connector].protocol_version
+    identity = Identity(name, fingerprint, secret.encode(), version)
     device = torch.device(device, 0) if device != "cpu" else torch.device("cpu")
     return Endpoint(config, identity, plan, device, limits or Limits())
 
@@ -69,6 +75,20 @@ def eventually(condition, seconds=20):
 
 def sample(metrics, name, **labels):
     return metrics.registry.get_sample_value(f"afd_{name}", labels) or 0
+
+
+class Hold:
+    """Keeps a shard inside its first batch."""
+
+    def __init__(self):
+        self.entered, self.released = threading.Event(), threading.Event()
+
+    def __call__(self, *_):
+        self.entered.set()
+        self.released.wait(30)
+
+    def close(self):
+        self.released.set()
 
 
 class ToyShard:

@@ -28,7 +28,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     merge: bool = True
     max_linger_ms: Span = 50
     slice_rows: Count | None = None
-    transport: Literal["auto", "ipc", "nixl"] = "auto"
+    transport: Literal["auto", "ipc", "nixl", "nixl-device"] = "auto"
     mailbox_rows: Annotated[int, msgspec.Meta(ge=16, le=8192)] | None = None
 
 

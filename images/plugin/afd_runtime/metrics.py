@@ -35,6 +35,9 @@ class AttentionMetrics(_Metrics):
             "attention_halved_steps", "Steps that ran as two microbatches."
         )
         self.link_up = self._gauge("attention_link_up", "1 while the shard is linked.", "shard")
+        self.link_path = self._gauge(
+            "attention_link_path", "1 for the path that a mailbox link takes.", "shard", "path"
+        )
         self.candidates = self._gauge(
             "attention_link_candidates", "Sets in which this shard answers heartbeats.", "shard"
         )

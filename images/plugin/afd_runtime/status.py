@@ -1,4 +1,4 @@
-"""A pod's /healthz, /readyz and /metrics.
+"""A pod's /healthz, /readyz, /metrics and /paths.
 
 A pod holds several rank processes and one status port. Each rank reports on a local socket, and
 the first to start also serves HTTP for all of them.
@@ -18,6 +18,7 @@ from afd_runtime.net import listen
 from afd_runtime.threads import spawn
 
 REPORT_TIMEOUT_SECONDS = 3
+_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Health(msgspec.Struct):
@@ -25,6 +26,16 @@ class Health(msgspec.Struct):
 
     not_alive: str | None = None
     not_ready: str | None = None
+
+
+class LinkPath(msgspec.Struct):
+    """An entry of /paths, which the operator reads."""
+
+    shard: int
+    path: str
+    why: str
+    """Why the link takes no faster path."""
+    rank: int = 0
 
 
 class _Family(msgspec.Struct):
@@ -37,6 +48,7 @@ class _Family(msgspec.Struct):
 class _Report(msgspec.Struct):
     health: Health
     families: list[_Family]
+    links: list[LinkPath] = []
 
 
 def serve_status(
@@ -45,6 +57,7 @@ def serve_status(
     rank: int,
     health: Callable[[], Health],
     registry: CollectorRegistry,
+    paths: Callable[[], list[LinkPath]] = list,
 ) -> None:
     """Report this rank's state for as long as the process lives."""
     # Abstract sockets belong to the network namespace and vanish with their process.
@@ -54,7 +67,7 @@ def serve_status(
         server = _StatusServer(listen(config.bind_host, config.status_port), addresses)
         spawn("status", server.serve_forever, 3600)
     listener.listen()
-    spawn("report", _report_forever, listener, rank, health, registry)
+    spawn("report", _report_forever, listener, rank, health, registry, paths)
 
 
 def _bind_first_free(listener: socket.socket, addresses: list[str]) -> str:
@@ -69,7 +82,11 @@ def _bind_first_free(listener: socket.socket, addresses: list[str]) -> str:
 
 
 def _report_forever(
-    listener: socket.socket, rank: int, health: Callable[[], Health], registry: CollectorRegistry
+    listener: socket.socket,
+    rank: int,
+    health: Callable[[], Health],
+    registry: CollectorRegistry,
+    paths: Callable[[], list[LinkPath]],
 ) -> None:
     while True:
         connection, _ = listener.accept()
@@ -86,10 +103,11 @@ def _report_forever(
             )
             for family in registry.collect()
         ]
+        links = [msgspec.structs.replace(link, rank=rank) for link in paths()]
         with connection:
             connection.settimeout(REPORT_TIMEOUT_SECONDS)
             try:
-                connection.sendall(msgspec.msgpack.encode(_Report(health(), families)))
+                connection.sendall(msgspec.msgpack.encode(_Report(health(), families, links)))
             except OSError:
                 continue  # The asker gave up.
 
@@ -133,10 +151,11 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        status, body = self._answer(self.path.partition("?")[0])
+        path = self.path.partition("?")[0]
+        status, body = self._answer(path)
         try:
             self.send_response(status)
-            self.send_header("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
+            self.send_header("Content-Type", "application/json" if path == "/paths" else _TEXT)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
@@ -144,13 +163,16 @@ class _Handler(BaseHTTPRequestHandler):
             return  # The prober gave up.
 
     def _answer(self, path: str) -> tuple[HTTPStatus, bytes]:
-        if path not in ("/healthz", "/readyz", "/metrics"):
-            return HTTPStatus.NOT_FOUND, b"try /healthz, /readyz or /metrics\n"
+        if path not in ("/healthz", "/readyz", "/metrics", "/paths"):
+            return HTTPStatus.NOT_FOUND, b"try /healthz, /readyz, /metrics or /paths\n"
         reports = [_ask(address) for address in self.server.addresses]
         if path == "/metrics":
             registry = CollectorRegistry()
             registry.register(_Merged(reports))
             return HTTPStatus.OK, generate_latest(registry)
+        if path == "/paths":
+            links = [link for report in reports for link in report.links]
+            return HTTPStatus.OK, msgspec.json.encode({"links": links})
         reasons = [report.health.not_alive for report in reports]
         if path == "/readyz":
             reasons += [report.health.not_ready for report in reports]

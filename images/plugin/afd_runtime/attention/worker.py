@@ -99,6 +99,7 @@ class AttentionWorker(_VllmWorker):  # type: ignore[misc]
             self.afd_rank,
             lambda: Health(not_ready=routes.not_ready()),
             self.afd_metrics.registry,
+            self.afd_exchange.paths,
         )
         spawn("watchdog", self._afd_exit_when_expired)
         return result

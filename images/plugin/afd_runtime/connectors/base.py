@@ -13,6 +13,7 @@ from afd_runtime.link.protocol.handshake import Identity
 from afd_runtime.link.protocol.limits import Limits
 from afd_runtime.link.protocol.rows import CallPlan
 from afd_runtime.link.server.batches import Batch, Waiting
+from afd_runtime.status import LinkPath
 
 Values = Mapping[str, torch.Tensor]
 """A matrix for each field of the row layout."""
@@ -55,6 +56,9 @@ class Exchange(Protocol):
 
     def start(self, layer: int, values: Values, wanted: torch.Tensor | None, slot: int) -> Finish:
         """Send rows to the layer's shards: all to each, or those in `wanted[shard]`."""
+
+    def paths(self) -> list[LinkPath]:
+        """The path of each link that is up, if the connector has more than one."""
 
 
 class Intake(Protocol):

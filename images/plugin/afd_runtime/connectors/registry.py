@@ -22,6 +22,8 @@ class Connector:
     device_types: tuple[str, ...]
     fits_in_graphs: bool = False
     """A call needs no host code on attention, so a CUDA graph can hold a whole step."""
+    protocol_version: int = 1
+    """Raise it whenever an end could no longer work with the last release's other end."""
 
 
 def _stream(carrier: OpenCarrier, *device_types: str) -> Connector:
@@ -33,5 +35,7 @@ CONNECTORS = {
     "gloo": _stream(partial(GroupCarrier, GLOO), "cpu"),
     "nccl": _stream(partial(GroupCarrier, NCCL), "cuda"),
     "hccl": _stream(partial(GroupCarrier, HCCL), "npu"),
-    "mailbox": Connector(MailboxExchange, MailboxIntake, ("cuda", "cpu"), fits_in_graphs=True),
+    "mailbox": Connector(
+        MailboxExchange, MailboxIntake, ("cuda", "cpu"), fits_in_graphs=True, protocol_version=2
+    ),
 }

@@ -9,4 +9,6 @@ Attention has a box for each shard and microbatch. A call is
 None of attention's steps needs the host or names a peer, so a CUDA graph can hold them and outlive
 any link. A new shard finds an unanswered call still posted. An old one that wakes up can write only
 to its own lane, under a word that no longer matches; its flag wakes attention for nothing.
+
+`format` says where all this lies in memory, and `paths` lists the ways for a shard to reach it.
 """

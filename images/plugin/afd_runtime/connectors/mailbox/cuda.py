@@ -47,15 +47,59 @@ def wait_for_flag(address: int) -> None:
 class DeviceMemory:
     """Not from torch's allocator, whose blocks share a handle with their neighbours."""
 
+    handle = b""
+
     def __init__(self, size: int, device: torch.device) -> None:
+        self._device = device
         _enter(device)
-        self.address = int(_call(driver.cuMemAlloc, size))
+        self.nixl_address = self.address = int(_call(driver.cuMemAlloc, size))
+
+    def close(self) -> None:
+        _enter(self._device)
+        _call(driver.cuMemFree, self.address)
+
+
+class SharedDeviceMemory(DeviceMemory):
+    def __init__(self, size: int, device: torch.device) -> None:
+        super().__init__(size, device)
         _call(driver.cuMemsetD8, self.address, 0, size)
         handle = _call(driver.cuIpcGetMemHandle, self.address)
         self.handle = ctypes.string_at(handle.getPtr(), driver.CU_IPC_HANDLE_SIZE)
 
+
+class FabricMemory:
+    """Only memory made in this way can be mapped from another node. UCX exports it by itself."""
+
+    handle = b""
+    handle_type = driver.CUmemAllocationHandleType.CU_MEM_HANDLE_TYPE_FABRIC
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        _enter(device)
+        wanted, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
+        for each in (wanted, access):
+            each.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+            each.location.id = device.index
+        wanted.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        wanted.requestedHandleTypes = self.handle_type
+        # A shard outside the NVLink domain can then still reach it by RDMA.
+        wanted.allocFlags.gpuDirectRDMACapable = 1
+        access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        best = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_RECOMMENDED
+        page = _call(driver.cuMemGetAllocationGranularity, wanted, best)
+        self._size = size = size + -size % page
+        pages = _call(driver.cuMemCreate, size, wanted, 0)
+        try:
+            self.address = int(_call(driver.cuMemAddressReserve, size, page, 0, 0))
+            _call(driver.cuMemMap, self.address, size, 0, pages, 0)
+        finally:
+            _call(driver.cuMemRelease, pages)  # The mapping keeps them.
+        _call(driver.cuMemSetAccess, self.address, size, [access], 1)
+        _call(driver.cuMemsetD8, self.address, 0, size)
+        self.nixl_address = self.address
+
     def close(self) -> None:
-        _call(driver.cuMemFree, self.address)
+        _call(driver.cuMemUnmap, self.address, self._size)
+        _call(driver.cuMemAddressFree, self.address, self._size)
 
 
 class OpenedDeviceMemory:
@@ -69,6 +113,7 @@ class OpenedDeviceMemory:
         ctypes.memmove(given.getPtr(), handle, len(handle))
         peer_access = int(driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
         self.address = int(_call(driver.cuIpcOpenMemHandle, given, peer_access))
+        self.nixl_address = self.address
         if _call(driver.cuMemGetAddressRange, self.address)[1] < size:
             self.close()
             raise OSError("attention's memory is smaller than it says")

@@ -4,23 +4,29 @@ from dataclasses import dataclass
 
 from afd_runtime.link.protocol.rows import RowLayout
 
-NEAR, FAR = 0, 1
-"""A box has two sides: device memory, for IPC, and host memory, for NIXL."""
+MAX_PATHS = 3
 LANES = 4
-"""One serves, one lets a new link open first, and the others outlast shards that have frozen."""
+"""A lane holds one link's answers. One is in use, one lets a new link open before the old one
+closes, and the others stay with shards that have frozen and may still write."""
 
 # A box's control words, of 64 bits, in host memory.
 ECHO = 0
-"""One for each side and lane: the word of the call that the lane answers."""
-SIDE = ECHO + 2 * LANES
-"""The side that the current link reads."""
-FLAG = SIDE + 1
-POSTED = FLAG + 1
-"""One for each side: the word of the unanswered call, or 0."""
-SENT_ROWS = POSTED + 2
+"""One for each path and lane: the word of the call that the lane answers."""
+PATH = ECHO + MAX_PATHS * LANES
+"""The position of the path that the current link takes."""
+FLAG = PATH + 1
+POSTED = 16
+"""One for each path: the word of the unanswered call, or 0. They begin a cache line of their own,
+so that attention's kernel finds its answer with one read of the words before them."""
+SENT_ROWS = POSTED + MAX_PATHS
 LAST_NANOSECONDS = SENT_ROWS + 1
-CONTROL_WORDS = 16
+AWAITS_ROWS = LAST_NANOSECONDS + 1
+"""Attention sets this again and again while a row of an answer fails its check."""
+CONTROL_WORDS = 32
 CONTROL_BYTES = 8 * CONTROL_WORDS
+
+CHECK_BYTES = 32
+"""The room for a check value after each row of an answer: one sector, to keep the rows aligned."""
 
 # A call is one word, so that it is never seen half written: sequence number, layer, rows.
 ROWS_BITS = 14
@@ -30,7 +36,7 @@ MIN_DEFAULT_ROWS = 256
 MAX_ROWS = 8192
 DEFAULT_BYTES = 512 * 2**20
 DEFAULT_LANE_BYTES = 32 * 2**20
-"""A shard holds about twice this for each NIXL link."""
+"""A shard holds about this much for each NIXL link."""
 
 HOT_SECONDS = 0.5
 """For this long after a call or a wake-up, a shard watches a box without sleeping."""
@@ -44,9 +50,14 @@ def layer_and_rows(word: int) -> tuple[int, int]:
     return word >> ROWS_BITS & (1 << LAYER_BITS) - 1, word & (1 << ROWS_BITS) - 1
 
 
+def answer_bytes(layout: RowLayout) -> int:
+    """From one row of an answer to the next. The last CHECK_BYTES begin with its check value."""
+    return layout.hidden.size + -layout.hidden.size % CHECK_BYTES + CHECK_BYTES
+
+
 @dataclass(frozen=True)
 class Geometry:
-    """One side: box after box, each with the call's rows and then its lanes."""
+    """The rows of one path: box after box, each with the call's rows and then its lanes."""
 
     layout: RowLayout
     boxes: int
@@ -61,7 +72,10 @@ class Geometry:
         return cls(layout, boxes, capacity)
 
     def _is_large(self) -> bool:
-        return self.size > DEFAULT_BYTES or self.lane_bytes > DEFAULT_LANE_BYTES
+        # The check values do not count, or a width that is a power of two would just miss a limit.
+        lane = self.capacity * self.layout.hidden.size
+        size = self.boxes * (self.call_bytes + LANES * lane)
+        return size > DEFAULT_BYTES or lane > DEFAULT_LANE_BYTES
 
     @property
     def call_bytes(self) -> int:
@@ -69,7 +83,7 @@ class Geometry:
 
     @property
     def lane_bytes(self) -> int:
-        return self.capacity * self.layout.hidden.size
+        return self.capacity * answer_bytes(self.layout)
 
     @property
     def box_bytes(self) -> int:
@@ -94,5 +108,10 @@ def control_offset(box: int, word: int) -> int:
     return box * CONTROL_BYTES + 8 * word
 
 
-def echo_word(side: int, lane: int) -> int:
-    return ECHO + side * LANES + lane
+def link_offsets(box: int, path: int, lane: int) -> tuple[int, int, int]:
+    """Of the three words that a link uses: the posted call, its lane's echo and the flag."""
+    return (
+        control_offset(box, POSTED + path),
+        control_offset(box, ECHO + path * LANES + lane),
+        control_offset(box, FLAG),
+    )

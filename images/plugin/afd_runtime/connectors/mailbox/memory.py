@@ -9,6 +9,8 @@ from typing import BinaryIO, Protocol
 
 import torch
 
+from afd_runtime.log import logger
+
 _pinned: set["HostMemory"] = set()
 """Kept mapped until closed: the driver would refuse to pin a later mapping at the same address."""
 
@@ -16,7 +18,10 @@ _pinned: set["HostMemory"] = set()
 class Memory(Protocol):
     address: int
     """As the device sees it."""
+    nixl_address: int
+    """As NIXL wants it: the host's address for host memory, even where that is pinned."""
     handle: bytes
+    """What another process opens it with, if it can."""
 
     def close(self) -> None: ...
 
@@ -29,11 +34,11 @@ class HostMemory:
         self._device = device
         self._map = mmap.mmap(descriptor, size)
         self.bytes = memoryview(self._map)
-        self.host_address = self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        self.nixl_address = self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._map))
         if device.type == "cuda":
             from afd_runtime.connectors.mailbox import cuda
 
-            self.address = cuda.pin(self.host_address, size, device)
+            self.address = cuda.pin(self.nixl_address, size, device)
             _pinned.add(self)
 
     @classmethod
@@ -57,7 +62,7 @@ class HostMemory:
                 raise FileNotFoundError
             with path.open("r+b") as file:
                 return cls(size, device, file.fileno())
-        except (ValueError, FileNotFoundError):
+        except (ValueError, FileNotFoundError, PermissionError):
             raise OSError("attention's process is not visible from here") from None
 
     @property
@@ -71,16 +76,37 @@ class HostMemory:
         if self._device.type == "cuda":
             from afd_runtime.connectors.mailbox import cuda
 
-            cuda.unpin(self.host_address, self._device)
+            cuda.unpin(self.nixl_address, self._device)
             _pinned.remove(self)
 
 
 def share_device_memory(size: int, device: torch.device) -> Memory:
     if device.type == "cpu":
         return HostMemory.shared(size, device)
+    from afd_runtime.connectors.mailbox.cuda import SharedDeviceMemory
+
+    return SharedDeviceMemory(size, device)
+
+
+def private_device_memory(size: int, device: torch.device) -> Memory:
+    if device.type == "cpu":
+        return HostMemory(size, device)
     from afd_runtime.connectors.mailbox.cuda import DeviceMemory
 
     return DeviceMemory(size, device)
+
+
+def fabric_memory(size: int, device: torch.device) -> Memory | None:
+    """Memory that GPUs on other nodes of an NVLink domain can map, if this pod is in one."""
+    if device.type == "cpu":
+        return None
+    from afd_runtime.connectors.mailbox.cuda import FabricMemory
+
+    try:
+        return FabricMemory(size, device)
+    except OSError as error:  # So it is everywhere but in a pod that has an IMEX channel.
+        logger.debug("No memory can be shared over NVLink with other nodes: %s", error)
+        return None
 
 
 def open_device_memory(handle: bytes, size: int, device: torch.device) -> Memory:

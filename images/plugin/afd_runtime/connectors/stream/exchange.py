@@ -12,6 +12,7 @@ from afd_runtime.link.client.routes import Link, Routes
 from afd_runtime.link.protocol.framing import LinkError, Wire
 from afd_runtime.link.protocol.messages import Answer, Call
 from afd_runtime.metrics import AttentionMetrics
+from afd_runtime.status import LinkPath
 
 
 @dataclass
@@ -64,6 +65,9 @@ class StreamExchange:
                 self._metrics.call_seconds.observe(time.perf_counter() - began)
 
         return finish
+
+    def paths(self) -> list[LinkPath]:
+        return []
 
     def _requests(
         self, layer: int, values: Values, wanted: torch.Tensor | None, slot: int

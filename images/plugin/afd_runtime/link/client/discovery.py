@@ -27,6 +27,8 @@ class Peer:
     name: str
     shard: int
     status: Status
+    is_own: bool = False
+    """It runs in this very pod, which is colocated."""
     alive: bool = True
 
     def __str__(self) -> str:
@@ -38,6 +40,9 @@ class Peers:
         self._config = config
         self._identity = identity
         self._lock = threading.Lock()
+        self._own_host = (config.bind_host or "127.0.0.1") if config.colocated else None
+        # The Service lists a colocated pod's own shards too, under a second address.
+        self._aliases: set[Address] = set()
         self._addresses: set[Address] = set()
         self._watched: set[Address] = set()
         self._wires: set[Wire] = set()
@@ -59,11 +64,14 @@ class Peers:
         with self._lock:
             return list(self._live[shard])
 
-    def trouble(self) -> str:
+    def trouble(self, own_only: bool) -> str:
         """The likeliest reason why a shard is missing."""
         with self._lock:
             for (host, port), reason in self._refusals.items():
-                return f"handshake refused by {host}:{port}: {reason}"
+                if host == self._own_host or not own_only:
+                    return f"handshake refused by {host}:{port}: {reason}"
+            if own_only:
+                return "waiting for this pod's own FFN"
             names = ", ".join(self._config.hosts)
             return (
                 f"waiting for an FFN at {names}" if self._addresses else f"{names} has no address"
@@ -71,14 +79,11 @@ class Peers:
 
     def _resolve_forever(self) -> None:
         while True:
-            found = {
-                (address, port)
-                for host in self._config.hosts
-                for address in _resolve(host)
-                for port in self._config.link_ports
-            }
+            hosts = {address for name in self._config.hosts for address in _resolve(name)}
+            hosts.update(filter(None, [self._own_host]))
+            found = {(host, port) for host in hosts for port in self._config.link_ports}
             with self._lock:
-                self._addresses = found
+                self._addresses = found = found - self._aliases
                 for address in found - self._watched:
                     self._watched.add(address)
                     spawn("watch", self._watch, address)
@@ -112,7 +117,14 @@ class Peers:
         welcome = introduce(wire, self._identity)
         if welcome.shard >= self._config.shards:
             raise RefusedError(f"it is shard {welcome.shard} of only {self._config.shards}")
-        peer = Peer(address, welcome.name, welcome.shard, welcome.status)
+        is_own = address[0] == self._own_host
+        if self._own_host and not is_own and _set_of(welcome.name) == _set_of(self._identity.name):
+            wire.close()
+            with self._lock:
+                self._aliases.add(address)
+                self._addresses.discard(address)
+            return
+        peer = Peer(address, welcome.name, welcome.shard, welcome.status, is_own)
         with self._lock:
             self._refusals.pop(address, None)
             self._wires.add(wire)
@@ -137,6 +149,11 @@ class Peers:
                 self._wires.remove(wire)
                 self._live[peer.shard].remove(peer)
             self.changed[peer.shard].set()
+
+
+def _set_of(name: str) -> str:
+    """A name is the set's, a slash and the rank."""
+    return name.rpartition("/")[0]
 
 
 def _resolve(host: str) -> set[str]:

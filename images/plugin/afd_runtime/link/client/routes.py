@@ -23,7 +23,7 @@ SHUN_SECONDS = 1.0
 
 
 class FailoverError(RuntimeError):
-    """No copy of a shard answered within failover_seconds."""
+    """A call has no sound answer, and will get none: as a rule, failover_seconds have passed."""
 
 
 class Channel(Protocol):
@@ -70,6 +70,9 @@ class Route(Generic[C]):
         self.link: Link[C] | None = None
         self.lost_at: float | None = None
         self.last_error = ""
+        # A colocated pod must not turn ready on another pod's shards. An update would then delete
+        # that pod, and a pod whose own shards cannot start would look sound.
+        self.awaits_own_shard = config.colocated
         label = str(shard)
         metrics.link_up.labels(label).set_function(lambda: self.link is not None)
         metrics.candidates.labels(label).set_function(lambda: len(peers.live(shard)))
@@ -120,6 +123,10 @@ class Route(Generic[C]):
             for peer in self._peers.live(self.shard)
             if peer.alive and peer not in self._shunned_until
         ]
+        if own := next((p for p in usable if p.is_own and not p.status.draining), None):
+            return None if self.link and self.link.peer is own else own
+        if self.awaits_own_shard:
+            return None
         random.shuffle(usable)
         best = min(usable, key=lambda p: (p.status.draining, p.status.links), default=None)
         if best is None or self.link is None:
@@ -154,6 +161,7 @@ class Route(Generic[C]):
             return
         logger.info("Shard %d: linked to %s by %s", self.shard, peer, link.channels[0])
         self.last_error = ""
+        self.awaits_own_shard = False
         self._switch(link)
 
     def _shun(self, peer: Peer) -> None:
@@ -187,7 +195,7 @@ class Routes(Generic[C]):
             for shard in range(config.shards)
         ]
         self._was_complete = False
-        self._given_up: int | None = None
+        self._given_up: FailoverError | None = None
         self.stopped = threading.Event()
         # Even failover_seconds: 0 leaves the time to turn to a spare.
         self.patience = max(config.failover_seconds, config.options.link_timeout_seconds)
@@ -214,17 +222,17 @@ class Routes(Generic[C]):
             return self.expired()
         return f"shard {missing.shard} is not linked: {self._trouble(missing)}"
 
-    def give_up(self, shard: int) -> None:
+    def give_up(self, error: FailoverError) -> None:
         """For a call that waits where no exception can reach it."""
-        self._given_up = shard
+        self._given_up = error
 
     def check(self) -> None:
         if self._given_up is not None:
-            raise self.failure(self._given_up)
+            raise self._given_up
 
     def expired(self) -> str | None:
         if self._given_up is not None:
-            return str(self.failure(self._given_up))
+            return str(self._given_up)
         for route in self._routes:
             lost_at = route.lost_at
             if self._was_complete and lost_at and time.monotonic() - lost_at > self.patience:
@@ -239,4 +247,6 @@ class Routes(Generic[C]):
 
     def _trouble(self, route: Route[C]) -> str:
         reachable = self._peers.live(route.shard)
-        return route.last_error if reachable and route.last_error else self._peers.trouble()
+        if reachable and route.last_error:
+            return route.last_error
+        return self._peers.trouble(own_only=route.awaits_own_shard)

@@ -77,7 +77,7 @@ class Wire:
             raise LinkError(str(error)) from None
 
     def set_timeout(self, seconds: float) -> None:
-        self._timeout = seconds
+        self.timeout = seconds
         self._socket.settimeout(seconds)
 
     def send(self, message: Message, payload: memoryview | None = None) -> None:
@@ -101,7 +101,7 @@ class Wire:
 
     def receive_into(self, view: memoryview) -> None:
         # The socket's timeout starts again with every byte; a trickle must end too.
-        deadline = time.monotonic() + self._timeout
+        deadline = time.monotonic() + self.timeout
         try:
             while view:
                 count = self._socket.recv_into(view)

@@ -8,7 +8,7 @@ from afd_runtime.config import SECRET_VARIABLE
 from afd_runtime.link.protocol.framing import RefusedError, ViolationError, Wire
 from afd_runtime.link.protocol.limits import MAX_HANDSHAKE_BYTES
 from afd_runtime.link.protocol.messages import (
-    PROTOCOL_VERSION,
+    OLDEST_VERSION,
     Attach,
     Challenge,
     Hello,
@@ -17,11 +17,17 @@ from afd_runtime.link.protocol.messages import (
 )
 
 
+class MismatchError(ViolationError):
+    """The peer knows the secret, so it belongs to this deployment, and yet it does not fit."""
+
+
 @dataclass(frozen=True)
 class Identity:
     name: str
     fingerprint: dict[str, str]
     secret: bytes = field(repr=False)
+    version: int
+    """Of the connector's protocol."""
 
     def proof(self, role: bytes, shard_nonce: bytes, attention_nonce: bytes) -> bytes:
         return hmac.digest(self.secret, role + shard_nonce + attention_nonce, "sha256")
@@ -30,11 +36,11 @@ class Identity:
 def introduce(wire: Wire, identity: Identity, attach: Attach | None = None) -> Welcome:
     """Attention's side."""
     challenge = wire.receive(Challenge, MAX_HANDSHAKE_BYTES)
-    if challenge.version != PROTOCOL_VERSION:
-        raise RefusedError(_difference("protocol version", PROTOCOL_VERSION, challenge.version))
+    if challenge.version > identity.version:
+        raise RefusedError(_difference("protocol version", identity.version, challenge.version))
     nonce = secrets.token_bytes(16)
     proof = identity.proof(b"attention", challenge.nonce, nonce)
-    wire.send(Hello(PROTOCOL_VERSION, nonce, proof, identity.name, identity.fingerprint, attach))
+    wire.send(Hello(identity.version, nonce, proof, identity.name, identity.fingerprint, attach))
     welcome = wire.receive(Welcome, MAX_HANDSHAKE_BYTES)
     if not hmac.compare_digest(welcome.proof, identity.proof(b"ffn", challenge.nonce, nonce)):
         raise RefusedError(_wrong_secret(identity.name, welcome.name))
@@ -56,20 +62,24 @@ class Visitor:
 def examine(wire: Wire, identity: Identity) -> Visitor:
     """A shard's side. A peer without the secret learns nothing about the model."""
     nonce = secrets.token_bytes(16)
-    wire.send(Challenge(PROTOCOL_VERSION, nonce))
+    wire.send(Challenge(OLDEST_VERSION, nonce))
     hello = wire.receive(Hello, MAX_HANDSHAKE_BYTES)
-    if hello.version != PROTOCOL_VERSION:
-        reason = _difference("protocol version", hello.version, PROTOCOL_VERSION)
-        raise ViolationError("version", reason)
+    differences = []
+    if hello.version != identity.version:
+        differences.append(_difference("protocol version", hello.version, identity.version))
     if not hmac.compare_digest(hello.proof, identity.proof(b"attention", nonce, hello.nonce)):
+        if differences:  # Another version may prove the secret in another way.
+            raise ViolationError("version", differences[0])
         raise ViolationError("secret", _wrong_secret(hello.name, identity.name))
+    cause = "version" if differences else "fingerprint"
     theirs, ours = hello.fingerprint, identity.fingerprint
-    if differences := [
+    differences += [
         _difference(key, theirs.get(key), ours.get(key))
         for key in ours | theirs
         if theirs.get(key) != ours.get(key)
-    ]:
-        raise ViolationError("fingerprint", "; ".join(differences))
+    ]
+    if differences:
+        raise MismatchError(cause, "; ".join(differences))
     return Visitor(hello, identity, identity.proof(b"ffn", nonce, hello.nonce))
 
 

@@ -1,10 +1,12 @@
 """Everything that is said on a link, as msgpack. Rows follow their message as raw bytes."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import msgspec
 
-PROTOCOL_VERSION = 1
+OLDEST_VERSION = 1
+"""Each connector has a protocol version of its own, so that a change to one leaves the others able
+to link with older images. The handshake has had the same form since this one."""
 
 Natural = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 Nonce = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
@@ -18,6 +20,7 @@ class Challenge(Message, frozen=True):
     """A shard's first words. Its form never changes, so any two versions can tell why they part."""
 
     version: int
+    """The oldest whose Hello the shard can read."""
     nonce: Nonce
 
 
@@ -82,26 +85,46 @@ class Entry(Message, frozen=True):
     value: bytes
 
 
+class Location(msgspec.Struct, frozen=True):
+    """A piece of attention's memory: what opens it, and its address if the path goes by one."""
+
+    handle: bytes
+    address: Natural = 0
+
+
+class Region(msgspec.Struct, frozen=True):
+    """Where the boxes lie on one path."""
+
+    words: Location
+    rows: Location
+
+
 class Offer(Message, frozen=True):
-    """One of attention's mailboxes, a lane in it, and the ways to reach them."""
+    """One of attention's mailboxes, a lane in it, and the paths to them."""
 
     boxes: Natural
     capacity: Natural
     box: Natural
     lane: Natural
-    control_handle: bytes
-    near_handle: bytes
-    control_address: Natural
-    far_address: Natural
-    nixl_metadata: bytes
+    regions: dict[str, Region]
+    """By the name of each path that attention has."""
+    lacking: dict[str, str]
+    """For each other path, the reason."""
 
 
 class Choice(Message, frozen=True):
-    transport: Literal["ipc", "nixl"]
-    why_not_ipc: str = ""
+    path: str
+    why: str = ""
+    """Why the link takes no faster one."""
+    on_trial: bool = False
+    """The shard wants to probe the path first. It waits for HandsOff, and chooses again after."""
 
     def __str__(self) -> str:
-        return "IPC" if self.transport == "ipc" else f"NIXL (not IPC: {self.why_not_ipc})"
+        return f"{self.path} ({self.why})" if self.why else self.path
+
+
+class HandsOff(Message, frozen=True):
+    """Attention's CPU will serve no transfer of device memory until the shard has chosen."""
 
 
 class Wake(Message, frozen=True):

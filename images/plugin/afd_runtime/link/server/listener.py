@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from afd_runtime.link.protocol.framing import LinkError, ViolationError, Wire
-from afd_runtime.link.protocol.handshake import Identity, Visitor, examine
+from afd_runtime.link.protocol.handshake import Identity, MismatchError, Visitor, examine
 from afd_runtime.link.protocol.limits import MAX_HANDSHAKE_BYTES, Limits
 from afd_runtime.link.protocol.messages import Attach, Ping, Status
 from afd_runtime.log import logger
@@ -158,8 +158,7 @@ class Listener:
     def _note(self, wire: Wire, violation: ViolationError) -> None:
         self._metrics.refusals.labels(violation.cause).inc()
         now = time.monotonic()
-        # Only a peer that has proved the secret gets this far.
-        if violation.cause == "fingerprint":
+        if isinstance(violation, MismatchError):
             self._mismatch = now, str(violation)
         if (
             now

@@ -5,11 +5,13 @@ import collections
 import torch
 import triton
 
-from afd_runtime.connectors.mailbox import cuda, format
+from afd_runtime.connectors.mailbox import checks, cuda, format
 from afd_runtime.connectors.mailbox.attention.boxes import Boxes
 from afd_runtime.connectors.mailbox.kernels import attention as attention_kernels
+from afd_runtime.connectors.mailbox.paths.table import PATHS
 
 CALLS_AHEAD = 4
+_CHECKED_PATHS = sum(path.checks_rows << position for position, path in enumerate(PATHS))
 
 
 class DevicePost:
@@ -20,7 +22,11 @@ class DevicePost:
         self._live = torch.zeros(1, dtype=torch.int32, device=device)
         shape = (geometry.boxes, attention_kernels.STATE_WORDS.value)
         self._state = torch.zeros(shape, dtype=torch.int64, device=device)
-        self._state[:, attention_kernels.SIDE_IN_USE.value] = boxes.first_side
+        self._state[:, attention_kernels.PATH_IN_USE.value] = boxes.first_path
+        offsets = torch.arange(geometry.boxes, device=device) * geometry.box_bytes
+        self._state[:, attention_kernels.CALL.value] = offsets + boxes.addresses[boxes.first_path]
+        self._addresses = torch.tensor(boxes.addresses, dtype=torch.int64, device=device)
+        self._weights = checks.weights(geometry.layout.hidden.width, device)
         self._places = torch.zeros(
             geometry.boxes, geometry.capacity, dtype=torch.int32, device=device
         )
@@ -39,12 +45,10 @@ class DevicePost:
             self._state,
             self._places,
             self._live,
-            *self._boxes.addresses,
             boxes.start,
             len(rows),
             routed=routed,
             capacity=geometry.capacity,
-            box_bytes=geometry.box_bytes,
             row_words=words.shape[1],
             word_block=triton.next_power_of_2(words.shape[1]),
             row_block=triton.next_power_of_2(geometry.capacity),
@@ -60,8 +64,9 @@ class DevicePost:
         attention_kernels.find_answer[(len(boxes),)](
             self._state,
             control,
-            *self._boxes.addresses,
+            self._addresses,
             boxes.start,
+            checked_paths=_CHECKED_PATHS,
             box_bytes=geometry.box_bytes,
             call_bytes=geometry.call_bytes,
             lane_bytes=geometry.lane_bytes,
@@ -72,12 +77,15 @@ class DevicePost:
             output,
             self._state,
             self._places,
+            self._weights,
+            control,
             boxes.start,
             len(boxes),
             routed=routed,
             capacity=geometry.capacity,
             width=output.shape[1],
             block=triton.next_power_of_2(output.shape[1]),
+            answer_bytes=format.answer_bytes(geometry.layout),
         )
         if not torch.cuda.is_current_stream_capturing():
             self._keep_near()

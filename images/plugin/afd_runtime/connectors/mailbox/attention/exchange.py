@@ -1,5 +1,7 @@
 """Attention's end. Calls never pass through here under a graph, so a thread watches over them."""
 
+import functools
+import itertools
 import time
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,12 +13,15 @@ from afd_runtime.connectors.mailbox import format
 from afd_runtime.connectors.mailbox.attention.boxes import Boxes
 from afd_runtime.connectors.mailbox.attention.host import HostPost
 from afd_runtime.connectors.mailbox.attention.lanes import Lanes, Lease
-from afd_runtime.link.client.routes import Link, Routes
+from afd_runtime.connectors.mailbox.paths.table import POSITIONS
+from afd_runtime.link.client.routes import FailoverError, Link, Routes
 from afd_runtime.link.protocol.framing import LinkError, Wire
 from afd_runtime.metrics import AttentionMetrics
+from afd_runtime.status import LinkPath
 from afd_runtime.threads import spawn
 
 WATCH_SECONDS = 0.05
+MAX_REASON_LENGTH = 600
 
 
 class Post(Protocol):
@@ -41,6 +46,7 @@ class _Watched:
     """When the word or the link last changed."""
     deadline: float | None = None
     sent_rows: int = 0
+    awaits_rows_since: float | None = None
 
 
 class MailboxExchange:
@@ -59,6 +65,9 @@ class MailboxExchange:
             from afd_runtime.connectors.mailbox.attention.device import DevicePost
 
             self._post = DevicePost(self._boxes, end.device)
+        for shard, path in itertools.product(range(end.config.shards), POSITIONS):
+            takes = functools.partial(self._takes, shard, path)
+            metrics.link_path.labels(str(shard), path).set_function(takes)
         spawn("mailbox", self._watch_until_stopped)
 
     def begin_step(self, live: bool) -> None:
@@ -75,6 +84,20 @@ class MailboxExchange:
         own = None if wanted is None else wanted[shards[0] : shards[-1] + 1]
         self._post.send(boxes, layer, self._end.plan.layout.pack(values), own)
         return lambda output: self._post.receive(boxes, output, wanted is not None)
+
+    def paths(self) -> list[LinkPath]:
+        return [found for shard in range(self._boxes.shards) if (found := self._path_of(shard))]
+
+    def _path_of(self, shard: int) -> LinkPath | None:
+        if not (link := self.routes[shard].link):
+            return None
+        # Each microbatch has chosen for itself, and the slower sets the pace.
+        choice = max(link.channels, key=lambda lease: lease.path).choice
+        return LinkPath(shard, choice.path, choice.why[:MAX_REASON_LENGTH])
+
+    def _takes(self, shard: int, path: str) -> bool:
+        found = self._path_of(shard)
+        return found is not None and found.path == path
 
     def _wake_shards(self) -> None:
         for shard in range(self._boxes.shards if self._live else 0):
@@ -98,7 +121,9 @@ class MailboxExchange:
         while not self.routes.stopped.wait(WATCH_SECONDS):
             for box, state in enumerate(watched):
                 self._watch(box, state, time.monotonic())
+                self._watch_rows(self._boxes.words[box], state, time.monotonic())
                 self._count(self._boxes.words[box], state)
+            self._boxes.tend()
         self._boxes.withdraw()
 
     def _watch(self, box: int, state: _Watched, now: float) -> None:
@@ -112,9 +137,9 @@ class MailboxExchange:
             state.word, state.link, state.since = word, link, now
         if link:
             lease = link.channels[state.slot]
-            control[format.SIDE] = lease.side
-            if word and not control[format.POSTED + lease.side]:
-                control[format.FLAG] = 1  # Woken, the waiting side moves the call across.
+            control[format.PATH] = lease.path
+            if word and not control[format.POSTED + lease.path]:
+                control[format.FLAG] = 1  # Woken, attention moves the call to the new path.
             if lease.ended:
                 route.report(link, lease.ended)
             elif word and now - state.since > self._end.config.options.call_timeout_seconds:
@@ -123,7 +148,19 @@ class MailboxExchange:
             # One deadline for all tries, or a link that fails on every call would never end.
             state.deadline = state.deadline or now + self.routes.patience
             if now > state.deadline:
-                self.routes.give_up(state.shard)
+                self.routes.give_up(self.routes.failure(state.shard))
+
+    def _watch_rows(self, control: memoryview, state: _Watched, now: float) -> None:
+        """Rows land within moments of their echo. If they never match, they were damaged."""
+        if not control[format.AWAITS_ROWS] or control[format.SENT_ROWS] != state.sent_rows:
+            state.awaits_rows_since = None
+            return
+        control[format.AWAITS_ROWS] = 0
+        state.awaits_rows_since = state.awaits_rows_since or now
+        if now - state.awaits_rows_since > self._end.config.options.link_timeout_seconds:
+            self.routes.give_up(
+                FailoverError(f"an answer of shard {state.shard} never matched its check values")
+            )
 
     def _count(self, control: memoryview, state: _Watched) -> None:
         if rows := control[format.SENT_ROWS] - state.sent_rows:

@@ -9,13 +9,15 @@ import torch
 
 from afd_runtime.connectors.mailbox import format
 from afd_runtime.connectors.mailbox.attention.boxes import Boxes
+from afd_runtime.connectors.mailbox.checks import HostLane
+from afd_runtime.connectors.mailbox.paths.table import PATHS
 
 LONGEST_NAP_SECONDS = 1e-3
 
 
 @dataclass
 class _Sent:
-    side: int
+    path: int
     sequence: int = 0
     word: int = 0
     positions: torch.Tensor | None = None
@@ -27,7 +29,7 @@ class HostPost:
         self._boxes = boxes
         self._check = check
         self._live = False
-        self._sent = [_Sent(boxes.first_side) for _ in boxes.words]
+        self._sent = [_Sent(boxes.first_path) for _ in boxes.words]
 
     def set_live(self, live: bool) -> None:
         self._live = live
@@ -44,48 +46,58 @@ class HostPost:
                 sent.sequence += 1
                 sent.word = format.call_word(sent.sequence, layer, len(own))
                 sent.began = time.perf_counter_ns()
-                ctypes.memmove(self._call_address(box, sent.side), own.data_ptr(), own.numel())
+                ctypes.memmove(self._call_address(box, sent.path), own.data_ptr(), own.numel())
                 control[format.FLAG] = 0
                 control[format.SENT_ROWS] += len(own)
-                control[format.POSTED + sent.side] = sent.word
+                control[format.POSTED + sent.path] = sent.word
 
     def receive(self, boxes: range, output: torch.Tensor, routed: bool) -> None:
         total = torch.zeros_like(output, dtype=torch.float32)
         for box in boxes:
             sent = self._sent[box]
             if sent.word:
-                rows = format.layer_and_rows(sent.word)[1]
-                part = self._boxes.geometry.layout.empty_answer(rows, "cpu")
-                ctypes.memmove(part.data_ptr(), self._wait(box, sent), part.nbytes)
+                part = self._read_answer(box, sent)
                 if sent.positions is None:
                     total += part
                 else:
                     total.index_add_(0, sent.positions, part.float())
         output.copy_(total)
 
-    def _wait(self, box: int, sent: _Sent) -> int:
-        """The address of the lane with the answer."""
+    def _read_answer(self, box: int, sent: _Sent) -> torch.Tensor:
+        path, address = self._wait(box, sent)
+        layout = self._boxes.geometry.layout
+        lane = HostLane(layout, format.layer_and_rows(sent.word)[1])
+        lane.load(address)
+        while PATHS[path].checks_rows and not lane.matches(sent.word):
+            self._boxes.words[box][format.AWAITS_ROWS] = 1
+            self._nap(sent)
+            lane.load(address)
+        return lane.rows
+
+    def _wait(self, box: int, sent: _Sent) -> tuple[int, int]:
+        """The path and the address of the lane with the answer."""
         control, geometry = self._boxes.words[box], self._boxes.geometry
         while not control[format.FLAG]:
             self._nap(sent)
-        while sent.word not in (echoes := control[format.ECHO : format.SIDE].tolist()):
-            if (side := control[format.SIDE]) != sent.side:
+        while sent.word not in (echoes := control[format.ECHO : format.PATH].tolist()):
+            if (path := control[format.PATH]) != sent.path:
                 size = format.layer_and_rows(sent.word)[1] * geometry.layout.row_bytes
                 ctypes.memmove(
-                    self._call_address(box, side), self._call_address(box, sent.side), size
+                    self._call_address(box, path), self._call_address(box, sent.path), size
                 )
-                sent.side = side
-                control[format.POSTED + side] = sent.word
+                sent.path = path
+                control[format.POSTED + path] = sent.word
             self._nap(sent)
-        control[format.POSTED + format.NEAR] = control[format.POSTED + format.FAR] = 0
+        for path in range(format.MAX_PATHS):
+            control[format.POSTED + path] = 0
         control[format.LAST_NANOSECONDS] = time.perf_counter_ns() - sent.began
-        sent.side = control[format.SIDE]
-        side, lane = divmod(echoes.index(sent.word), format.LANES)
-        return self._boxes.addresses[side] + geometry.lane_offset(box, lane)
+        sent.path = control[format.PATH]
+        path, lane = divmod(echoes.index(sent.word), format.LANES)
+        return path, self._boxes.addresses[path] + geometry.lane_offset(box, lane)
 
     def _nap(self, sent: _Sent) -> None:
         self._check()
         time.sleep(min((time.perf_counter_ns() - sent.began) / 1e10, LONGEST_NAP_SECONDS))
 
-    def _call_address(self, box: int, side: int) -> int:
-        return self._boxes.addresses[side] + self._boxes.geometry.call_offset(box)
+    def _call_address(self, box: int, path: int) -> int:
+        return self._boxes.addresses[path] + self._boxes.geometry.call_offset(box)

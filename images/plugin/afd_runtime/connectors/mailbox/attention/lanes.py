@@ -5,13 +5,14 @@ import contextlib
 import time
 
 from afd_runtime.connectors.mailbox.attention.boxes import Boxes
-from afd_runtime.connectors.mailbox.format import FAR, HOT_SECONDS, LANES, NEAR
+from afd_runtime.connectors.mailbox.format import HOT_SECONDS, LANES
+from afd_runtime.connectors.mailbox.paths.table import POSITIONS
 from afd_runtime.link.protocol.framing import LinkError, Wire
-from afd_runtime.link.protocol.messages import Choice, Wake
+from afd_runtime.link.protocol.messages import Choice, HandsOff, Wake
 from afd_runtime.threads import spawn
 
-SIDES = {"ipc": NEAR, "nixl": FAR}
 LANES_PER_HOST = 2
+TEND_SECONDS = 0.001
 
 
 class Lanes:
@@ -43,10 +44,8 @@ class Lease:
         lane = lanes.take(wire.remote_host)
         try:
             wire.send(boxes.offer(box, lane))
-            self._choice = wire.receive(Choice)
-            self.side = SIDES[self._choice.transport]
-            if not boxes.addresses[self.side]:
-                raise LinkError(f"the shard chose {self._choice.transport}, which was not offered")
+            self.choice = _await_choice(wire, boxes)
+            self.path = POSITIONS[self.choice.path]
         except LinkError:
             self.close()
             raise
@@ -64,7 +63,7 @@ class Lease:
         self._wire.stop_sending()
 
     def __str__(self) -> str:
-        return f"mailbox over {self._choice}"
+        return f"mailbox over {self.choice}"
 
     def _hold(self, lane: int, lanes: Lanes, _keep_mapped: Boxes) -> None:
         self._wire.hung_up(None)
@@ -74,3 +73,19 @@ class Lease:
         except LinkError as error:
             self.ended = error.with_traceback(None)
         self._wire.close()
+
+
+def _await_choice(wire: Wire, boxes: Boxes) -> Choice:
+    deadline = time.monotonic() + wire.timeout
+    while not wire.readable(TEND_SECONDS):
+        if time.monotonic() > deadline:
+            raise LinkError("timed out")
+        boxes.tend()
+    choice = wire.receive(Choice)
+    if choice.on_trial and choice.path in boxes.exports:
+        with boxes.exports[choice.path].hands_off():
+            wire.send(HandsOff())
+            choice = wire.receive(Choice)
+    if choice.on_trial or choice.path not in boxes.exports:
+        raise LinkError(f"the shard chose {choice.path[:100]}, which was not offered")
+    return choice

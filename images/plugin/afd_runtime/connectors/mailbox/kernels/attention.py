@@ -9,46 +9,41 @@ import triton
 import triton.language as tl
 
 from afd_runtime.connectors.mailbox import format
-from afd_runtime.connectors.mailbox.kernels.tools import fence, nanoseconds, pick, pointer
+from afd_runtime.connectors.mailbox.kernels.tools import fence, nanoseconds, pick, pointer, weighted
 
-# A box's state, in device memory.
-SEQUENCE, WORD, SIDE_IN_USE, ROWS, SENT, BEGAN, ANSWER = map(tl.constexpr, range(7))
-STATE_WORDS = tl.constexpr(8)
+# A box's state, in device memory. CALL is the address of its call on the path in use, and ANSWER
+# that of the last answer. STAMP is the call's word if that answer has check values, or else 0.
+SEQUENCE, WORD, PATH_IN_USE, CALL, ROWS, SENT, BEGAN, ANSWER, STAMP = map(tl.constexpr, range(9))
+STATE_WORDS = tl.constexpr(16)
 
+AWAITS_ROWS = tl.constexpr(format.AWAITS_ROWS)
+CHECK_BYTES = tl.constexpr(format.CHECK_BYTES)
 CONTROL_WORDS = tl.constexpr(format.CONTROL_WORDS)
 FLAG = tl.constexpr(format.FLAG)
 LANES = tl.constexpr(format.LANES)
 LAST_NANOSECONDS = tl.constexpr(format.LAST_NANOSECONDS)
 LAYER_BITS = tl.constexpr(format.LAYER_BITS)
+MAX_PATHS = tl.constexpr(format.MAX_PATHS)
+PATH = tl.constexpr(format.PATH)
+PATH_BLOCK = tl.constexpr(triton.next_power_of_2(format.MAX_PATHS))
 POSTED = tl.constexpr(format.POSTED)
 ROWS_BITS = tl.constexpr(format.ROWS_BITS)
 ROWS_MASK = tl.constexpr((1 << format.ROWS_BITS) - 1)
 SENT_ROWS = tl.constexpr(format.SENT_ROWS)
-SIDE = tl.constexpr(format.SIDE)
 COPY_WORDS = tl.constexpr(1024)
 
 
-@triton.jit
-def _box_address(
-    near: tl.tensor, far: tl.tensor, side: tl.tensor, box: tl.tensor, box_bytes: tl.constexpr
-) -> tl.tensor:
-    return tl.where(side == 0, near.to(tl.int64), far.to(tl.int64)) + box.to(tl.int64) * box_bytes
-
-
-@triton.jit(do_not_specialize=["near", "far", "first", "count"])
+@triton.jit(do_not_specialize=["first", "count"])
 def pack(
     rows: tl.tensor,
     wanted: tl.tensor,
     states: tl.tensor,
     places: tl.tensor,
     live: tl.tensor,
-    near: tl.tensor,
-    far: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
     routed: tl.constexpr,
     capacity: tl.constexpr,
-    box_bytes: tl.constexpr,
     row_words: tl.constexpr,
     word_block: tl.constexpr,
     row_block: tl.constexpr,
@@ -64,8 +59,7 @@ def pack(
         place = tl.where(tl.load(marks + row) != 0, so_far - 1, -1)
         tl.store(places + box * capacity + row, place)
     tl.store(state + ROWS, so_far.to(tl.int64), mask=row == count - 1)
-    call = _box_address(near, far, tl.load(state + SIDE_IN_USE), box, box_bytes)
-    target = pointer(call + place.to(tl.int64) * (4 * row_words), tl.int32)
+    target = pointer(tl.load(state + CALL) + place.to(tl.int64) * (4 * row_words), tl.int32)
     column = tl.arange(0, word_block)
     words = tl.load(rows + row * row_words + column, mask=column < row_words)
     if (place >= 0) & (tl.load(live) != 0):
@@ -80,12 +74,12 @@ def post(
     state, control = states + box * STATE_WORDS, pointer(controls, tl.int64) + box * CONTROL_WORDS
     rows = tl.load(state + ROWS) * tl.load(live)
     sequence, sent = tl.load(state + SEQUENCE) + 1, tl.load(state + SENT) + rows
-    side = tl.load(state + SIDE_IN_USE)
+    path = tl.load(state + PATH_IN_USE)
     word = tl.where(rows > 0, (((sequence << LAYER_BITS) | layer) << ROWS_BITS) | rows, 0)
     # With nothing to send, nobody else will raise the flag.
     tl.store(control + FLAG, (rows == 0).to(tl.int64))
     fence()
-    tl.store(control + POSTED + side, word)
+    tl.store(control + POSTED + path, word)
     tl.store(control + SENT_ROWS, sent)
     tl.store(state + SEQUENCE, sequence)
     tl.store(state + WORD, word)
@@ -95,74 +89,108 @@ def post(
 
 @triton.jit
 def _look(control: tl.tensor, word: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The echo that matches, or -1; and the side that the current link reads."""
-    index = tl.arange(0, CONTROL_WORDS)
+    """The echo that matches, or -1; and the path that the current link takes."""
+    index = tl.arange(0, POSTED)
     seen = tl.load(control + index, volatile=True)
-    return tl.max(tl.where((index < SIDE) & (seen == word), index, -1)), pick(seen, index, SIDE)
+    return tl.max(tl.where((index < PATH) & (seen == word), index, -1)), pick(seen, index, PATH)
 
 
-@triton.jit(do_not_specialize=["controls", "near", "far", "first"])
+@triton.jit(do_not_specialize=["controls", "first"])
 def find_answer(
     states: tl.tensor,
     controls: tl.tensor,
-    near: tl.tensor,
-    far: tl.tensor,
+    addresses: tl.tensor,
     first: tl.tensor,
+    checked_paths: tl.constexpr,
     box_bytes: tl.constexpr,
     call_bytes: tl.constexpr,
     lane_bytes: tl.constexpr,
     row_words: tl.constexpr,
 ) -> None:
-    """It loops only after a false alarm: a late shard's, or the host's when the side changes."""
+    """It loops only after a false alarm: a late shard's, or the host's when the path changes.
+
+    `addresses` has the first box's on each path, and `checked_paths` a bit for each path.
+    """
     box = first + tl.program_id(0)
     state, control = states + box * STATE_WORDS, pointer(controls, tl.int64) + box * CONTROL_WORDS
-    word, side = tl.load(state + WORD), tl.load(state + SIDE_IN_USE)
+    word, path = tl.load(state + WORD), tl.load(state + PATH_IN_USE)
     began = tl.load(state + BEGAN)
-    echo, linked_side = _look(control, word)
+    paths = tl.arange(0, PATH_BLOCK)
+    calls = tl.load(addresses + paths, mask=paths < MAX_PATHS) + box.to(tl.int64) * box_bytes
+    echo, linked_path = _look(control, word)
     while (word != 0) & (echo < 0):
-        if linked_side != side:
-            source = pointer(_box_address(near, far, side, box, box_bytes), tl.int32)
-            target = pointer(_box_address(near, far, linked_side, box, box_bytes), tl.int32)
-            size = (word & ROWS_MASK).to(tl.int32) * row_words
+        if linked_path != path:
+            old, new = pick(calls, paths, path), pick(calls, paths, linked_path)
+            source, target = pointer(old, tl.int32), pointer(new, tl.int32)
+            # Two paths may share their memory.
+            size = tl.where(old == new, 0, (word & ROWS_MASK).to(tl.int32) * row_words)
             for start in range(0, size, COPY_WORDS):
                 column = start + tl.arange(0, COPY_WORDS)
                 words = tl.load(source + column, mask=column < size, volatile=True)
                 tl.store(target + column, words, mask=column < size)
             fence()
             tl.debug_barrier()
-            tl.store(control + POSTED + linked_side, word)
+            tl.store(control + POSTED + linked_path, word)
             fence()
-            side = linked_side
-        echo, linked_side = _look(control, word)
+            path = linked_path
+        echo, linked_path = _look(control, word)
     fence()
-    lane = _box_address(near, far, echo // LANES, box, box_bytes) + call_bytes
-    tl.store(
-        state + ANSWER, tl.where(word != 0, lane + (echo % LANES).to(tl.int64) * lane_bytes, 0)
-    )
-    tl.store(state + SIDE_IN_USE, linked_side)
-    tl.store(control + POSTED + tl.arange(0, 2), tl.zeros((2,), tl.int64))
+    answered_on = echo // LANES
+    lane = pick(calls, paths, answered_on) + call_bytes + (echo % LANES).to(tl.int64) * lane_bytes
+    tl.store(state + ANSWER, tl.where(word != 0, lane, 0))
+    tl.store(state + STAMP, tl.where(((1 << answered_on) & checked_paths) != 0, word, 0))
+    tl.store(state + PATH_IN_USE, linked_path)
+    tl.store(state + CALL, pick(calls, paths, linked_path))
+    tl.store(control + POSTED + paths, tl.zeros((PATH_BLOCK,), tl.int64), mask=paths < MAX_PATHS)
     tl.store(control + LAST_NANOSECONDS, nanoseconds() - began, mask=word != 0)
 
 
-@triton.jit(do_not_specialize=["first", "count"])
+@triton.jit
+def _load_checked(
+    part: tl.tensor, check: tl.tensor, factors: tl.tensor, column: tl.tensor, width: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """A row, and the word that it and its check value belong to if the row has landed whole."""
+    values = tl.load(part + column, mask=column < width, volatile=True)
+    expected = tl.load(check, volatile=True)
+    # Each thread may have seen another check value. Only one thread's enters the sum, which all
+    # of them then share, so that they agree on whether to read again.
+    return values, tl.sum(tl.where(column == 0, expected, 0) - weighted(values, factors))
+
+
+@triton.jit(do_not_specialize=["controls", "first", "count"])
 def add_answers(
     output: tl.tensor,
     states: tl.tensor,
     places: tl.tensor,
+    weights: tl.tensor,
+    controls: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
     routed: tl.constexpr,
     capacity: tl.constexpr,
     width: tl.constexpr,
     block: tl.constexpr,
+    answer_bytes: tl.constexpr,
 ) -> None:
     """In float32: rounding after each part would cost bfloat16 a digit."""
     row, column = tl.program_id(0), tl.arange(0, block)
     total = tl.zeros((block,), tl.float32)
     for box in range(first, first + count):
-        answer = tl.load(states + box * STATE_WORDS + ANSWER)
+        state = states + box * STATE_WORDS
+        answer, stamp = tl.load(state + ANSWER), tl.load(state + STAMP)
         place = tl.load(places + box * capacity + row) if routed else row
         if (answer != 0) & (place >= 0):
-            part = pointer(answer, output.dtype.element_ty) + place * width
-            total += tl.load(part + column, mask=column < width).to(tl.float32)
+            start = answer + place.to(tl.int64) * answer_bytes
+            part = pointer(start, output.dtype.element_ty)
+            if stamp == 0:
+                values = tl.load(part + column, mask=column < width)
+            else:
+                check = pointer(start + (answer_bytes - CHECK_BYTES), tl.int64)
+                factors = tl.load(weights + column, mask=column < width, other=0)
+                values, word = _load_checked(part, check, factors, column, width)
+                while word != stamp:
+                    tl.store(pointer(controls, tl.int64) + box * CONTROL_WORDS + AWAITS_ROWS, 1)
+                    fence()  # The host must see that while this kernel still runs.
+                    values, word = _load_checked(part, check, factors, column, width)
+            total += values.to(tl.float32)
     tl.store(output + row * width + column, total.to(output.dtype.element_ty), mask=column < width)

@@ -7,7 +7,7 @@ The table has an entry of eight words for each move, and a last one for the batc
 import triton
 import triton.language as tl
 
-from afd_runtime.connectors.mailbox.kernels.tools import fence, pointer
+from afd_runtime.connectors.mailbox.kernels.tools import fence, pointer, weighted
 from afd_runtime.connectors.mailbox.shard.moves import MAX_MOVES
 
 ENTRIES = tl.constexpr(MAX_MOVES + 1)
@@ -32,6 +32,7 @@ def load_table(table: tl.tensor, written: tl.tensor) -> None:
 def gather(
     rows: tl.tensor,
     targets: tl.tensor,
+    stamps: tl.tensor,
     table: tl.tensor,
     row_words: tl.constexpr,
     answer_bytes: tl.constexpr,
@@ -51,6 +52,8 @@ def gather(
     tl.store(
         targets + row, tl.where(row < total, tl.load(entry + TARGET) + within * answer_bytes, 0)
     )
+    # The call's word if the row's answer needs a check value, and otherwise 0.
+    tl.store(stamps + row, tl.where(tl.load(entry + FLAG) == 0, tl.load(entry + WORD), 0))
     if total > 0:  # The table is empty while graphs are made.
         source = pointer(tl.load(entry + SOURCE) + within * (4 * row_words), tl.int32)
         column = tl.arange(0, block)
@@ -68,14 +71,20 @@ def scatter(
     output: tl.tensor,
     stride: tl.tensor,
     targets: tl.tensor,
+    stamps: tl.tensor,
+    weights: tl.tensor,
     width: tl.constexpr,
     block: tl.constexpr,
+    check_offset: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0), tl.arange(0, block)
-    target = tl.load(targets + row)
+    target, stamp = tl.load(targets + row), tl.load(stamps + row)
     values = tl.load(output + row * stride + column, mask=column < width)
     if target != 0:
         tl.store(pointer(target, output.dtype.element_ty) + column, values, mask=column < width)
+        if stamp != 0:
+            terms = weighted(values, tl.load(weights + column, mask=column < width, other=0))
+            tl.store(pointer(target + check_offset, tl.int64), tl.sum(terms) + stamp)
 
 
 @triton.jit(do_not_specialize=["written"])

@@ -29,3 +29,13 @@ def nanoseconds() -> tl.tensor:
     return tl.inline_asm_elementwise(
         "mov.u64 $0, %globaltimer;", "=l", [], dtype=tl.int64, is_pure=False, pack=1
     )
+
+
+@triton.jit
+def weighted(values: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """The terms of a row's check value, as checks.py defines it."""
+    if values.dtype.primitive_bitwidth == 16:
+        bits = values.to(tl.int16, bitcast=True).to(tl.int32)
+    else:
+        bits = values.to(tl.int32, bitcast=True)
+    return bits.to(tl.int64) * weights.to(tl.int64)

@@ -1,6 +1,7 @@
 """A shard's NIXL agent, and its connections to attention's ranks."""
 
 import contextlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from afd_runtime.connectors.mailbox.nixl.backend import Backend
@@ -17,8 +18,8 @@ class Remote:
 
 
 class Agent(Backend):
-    def __init__(self, package: str) -> None:
-        super().__init__(package, "ffn")
+    def __init__(self, package: str, ucx: Mapping[str, str], device_type: str = "cpu") -> None:
+        super().__init__(package, ucx, device_type)
         self._remotes: dict[bytes, Remote] = {}
 
     def connect(self, metadata: bytes) -> Remote:

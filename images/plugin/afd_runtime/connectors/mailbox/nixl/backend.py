@@ -1,70 +1,89 @@
-"""NIXL as both ends set it up: RDMA where there is any, else shared memory or TCP.
-
-It moves host memory only, which the kernels at both ends read and write in place. To serve device
-memory without GPUDirect, NIXL's thread on attention would call CUDA, and that can block behind the
-very graph that waits for it.
-"""
+"""A NIXL agent, as every process here sets one up. It must import no torch; see target.py."""
 
 import contextlib
 import importlib.util
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from afd_runtime.config import AFDConfig, ConfigError
-from afd_runtime.log import logger
-
 PACKAGES = ("nixl_cu13", "nixl_cu12")
-# UCX's variables win over these.
-_UCX_DEFAULTS = {
-    "TLS": "^cuda",
+
+# UCX's settings. Its variables, such as UCX_TLS, win over these.
+_FOR_ALL = {
     # A blocking connect to an address that drops packets would stop the shard's loop.
     "TCP_CONN_NB": "y",
     # Writes then travel in whole segments too, which halves their time.
     "TCP_PUT_ENABLE": "n",
 }
+FOR_HOST_MEMORY = _FOR_ALL | {"TLS": "^cuda"}
+FOR_DEVICE_MEMORY = _FOR_ALL | {
+    # UCX then refuses a transfer that the other end's CPU would have to serve.
+    "PROTO_EMULATION_ENABLE": "n",
+    # By default UCX reads another process's device memory only on the boards that it knows.
+    "CUDA_IPC_ENABLE_GET_ZCOPY": "on",
+}
 # UCX's own 8 KiB triples a read's time. These are part of the protocol and no variable changes
 # them, since a segment larger than the receiver's corrupts its heap.
-_UCX_SEGMENTS = {"TCP_TX_SEG_SIZE": "256k", "TCP_RX_SEG_SIZE": "256k"}
+_SEGMENTS = {"TCP_TX_SEG_SIZE": "256k", "TCP_RX_SEG_SIZE": "256k"}
 
 
-def nixl_package(config: AFDConfig) -> str | None:
-    """None if the mailbox is to do without."""
-    transport = config.options.transport
-    if transport == "ipc":
-        return None
+def installed_package() -> str:
     if package := next(filter(importlib.util.find_spec, PACKAGES), None):
         return package
-    missing = "NIXL is not installed (pip install nixl-cu13)"
-    if transport == "nixl":
-        raise ConfigError(f"afd.connector_extra_config.transport is nixl, but {missing}")
-    logger.warning("%s, so the mailbox can link only within this machine", missing)
-    return None
+    raise OSError("NIXL is not installed (pip install nixl-cu13)")
+
+
+@contextlib.contextmanager
+def nixl_errors(meaning: str) -> Iterator[None]:
+    """NIXL's errors have no common base and say little, so they become OSError with a meaning."""
+    try:
+        yield
+    except Exception as error:
+        raise OSError(f"{meaning} ({error})") from None
 
 
 class Backend:
-    def __init__(self, package: str, role: str) -> None:
-        # The bindings themselves, since NIXL's Python class makes its thread spin when idle.
-        self.bindings: Any = importlib.import_module(f"{package}._bindings")
-        settings = self.bindings.nixlAgentConfig()
-        # The shard starts every transfer. Attention's thread sleeps until one needs it.
-        settings.useProgThread = role == "attention"
-        settings.pthrDelay = 10**6
-        self.nixl = self.bindings.nixlAgent(f"afd-{role}-{secrets.token_hex(8)}", settings)
-        ucx = (f"{key}={to}" for key, to in (_UCX_DEFAULTS | _UCX_SEGMENTS).items())
-        with _hiding_variables(f"UCX_{key}" for key in _UCX_SEGMENTS):
-            self.nixl.createBackend("UCX", {"engine_config": ",".join(ucx)})
+    """All that it registers or moves lies on one type of device."""
+
+    def __init__(
+        self,
+        package: str,
+        ucx: Mapping[str, str],
+        device_type: str = "cpu",
+        has_thread: bool = False,
+    ) -> None:
+        # UCX's hooks take 0.4 s to install, and patch mmap for the whole process. They only watch
+        # for registered memory being unmapped, and here it is always deregistered first.
+        os.environ.setdefault("UCX_MEM_MMAP_HOOK_MODE", "none")
+        settings = ",".join(f"{key}={value}" for key, value in {**ucx, **_SEGMENTS}.items())
+        with nixl_errors("NIXL did not start"):
+            # The bindings themselves, since NIXL's Python class makes its thread spin when idle.
+            self.bindings: Any = importlib.import_module(f"{package}._bindings")
+            config = self.bindings.nixlAgentConfig()
+            # The thread sleeps until a transfer needs it.
+            config.useProgThread, config.pthrDelay = has_thread, 10**6
+            self.nixl = self.bindings.nixlAgent(f"afd-{secrets.token_hex(8)}", config)
+            with _hiding_variables(f"UCX_{key}" for key in _SEGMENTS):
+                self.nixl.createBackend("UCX", {"engine_config": settings})
+        self._segment = self.bindings.DRAM_SEG if device_type == "cpu" else self.bindings.VRAM_SEG
         self._registered: dict[int, Any] = {}
 
+    # Each descriptor below names device 0. To NIXL that is only a label, which both ends must
+    # give alike, and UCX finds the real device from the address.
+
     def register(self, address: int, size: int) -> None:
-        region = [(address, size, 0, "")]
-        self._registered[address] = self.bindings.nixlRegDList(self.bindings.DRAM_SEG, region)
-        self.nixl.registerMem(self._registered[address], [])
+        region = self.bindings.nixlRegDList(self._segment, [(address, size, 0, "")])
+        self.nixl.registerMem(region, [])
+        self._registered[address] = region
 
     def deregister(self, address: int) -> None:
         if address in self._registered:
             self.nixl.deregisterMem(self._registered.pop(address), [])
+
+    def describe(self, ranges: Sequence[tuple[int, int]]) -> Any:
+        """One end of a transfer, from addresses and sizes."""
+        return self.bindings.nixlXferDList(self._segment, [(*each, 0) for each in ranges])
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Offers attention's memory to NIXL, from a child process that can be replaced.
+"""Offers attention's host memory to NIXL, from a child process that can be replaced.
 
 Over TCP, UCX aborts a process that cannot send its reply to a transfer, as when the shard has just
 died. Calls lie in the shared memory, so the child's death costs only new links.
@@ -17,12 +17,12 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
 
-from afd_runtime.connectors.mailbox.nixl.backend import Backend
+from afd_runtime.connectors.mailbox.nixl.backend import FOR_HOST_MEMORY, Backend
+from afd_runtime.link.protocol.messages import Location
 from afd_runtime.log import logger
 
 START_SECONDS = 60
@@ -30,28 +30,36 @@ START_SECONDS = 60
 
 class Exposure(msgspec.Struct, frozen=True):
     metadata: bytes
-    addresses: list[int]
-    """Of each file, in the child."""
+    addresses: dict[int, int]
+    """By descriptor, where each file lies in the child."""
 
 
-class Target:
-    def __init__(self, package: str, descriptors: Sequence[int]) -> None:
+class HostTarget:
+    """Each piece of memory is a shared file, known by its descriptor."""
+
+    def __init__(self, package: str, descriptor: int) -> None:
         self._package = package
-        self._descriptors = descriptors
+        self._descriptors = [descriptor]
         self._lock = threading.Lock()
         self._closed = False
-        self._start()
+        self._process: subprocess.Popen[bytes] | None = None
 
-    def exposure(self) -> Exposure:
-        """A dead child breaks its links, and the first new one replaces it here."""
+    def add(self, descriptor: int) -> None:
+        assert self._process is None, "the child has mapped its files already"
+        self._descriptors.append(descriptor)
+
+    def locate(self, *descriptors: int) -> list[Location]:
+        """The first call starts the child. A dead one breaks its links, and is replaced here."""
         with self._lock:
             if self._closed:
                 raise OSError("NIXL's process has been stopped")
-            if (status := self._process.poll()) is not None:
+            if self._process and (status := self._process.poll()) is not None:
                 logger.warning("NIXL's process ended with status %d; starting another", status)
                 self._stop()
+            if self._process is None:
                 self._start()
-            return self._exposure
+            metadata, addresses = self._exposure.metadata, self._exposure.addresses
+            return [Location(metadata, addresses[each]) for each in descriptors]
 
     def close(self) -> None:
         with self._lock:
@@ -73,9 +81,11 @@ class Target:
             raise OSError("NIXL's process did not start; the log has its error") from None
 
     def _stop(self) -> None:
-        self._lifeline.close()
-        self._process.kill()
-        self._process.wait()
+        if self._process:
+            self._lifeline.close()
+            self._process.kill()
+            self._process.wait()
+            self._process = None
 
 
 def _serve(package: str, *descriptors: str) -> None:
@@ -86,18 +96,17 @@ def _serve(package: str, *descriptors: str) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(OSError):
         Path("/proc/self/coredump_filter").write_text("0")
-    # UCX's hooks take 0.4 s to install, and watch for memory being unmapped, as none is here.
-    os.environ.setdefault("UCX_MEM_MMAP_HOOK_MODE", "none")
     # The package is not run, since it imports NumPy, and may import torch.
     spec = importlib.util.find_spec(package)
     assert spec is not None
     sys.modules[package] = importlib.util.module_from_spec(spec)
 
-    backend = Backend(package, "attention")
-    maps = [mmap.mmap(int(descriptor), 0) for descriptor in descriptors]
-    addresses = [ctypes.addressof(ctypes.c_char.from_buffer(memory)) for memory in maps]
-    for address, memory in zip(addresses, maps, strict=True):
-        backend.register(address, len(memory))
+    backend = Backend(package, FOR_HOST_MEMORY, has_thread=True)
+    maps = {int(descriptor): mmap.mmap(int(descriptor), 0) for descriptor in descriptors}
+    addresses = {}
+    for descriptor, memory in maps.items():
+        addresses[descriptor] = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        backend.register(addresses[descriptor], len(memory))
     lifeline = socket.socket(fileno=sys.stdin.fileno())
     lifeline.sendall(msgspec.msgpack.encode(Exposure(bytes(backend.nixl.getLocalMD()), addresses)))
     lifeline.shutdown(socket.SHUT_WR)

@@ -7,6 +7,7 @@ import torch
 import triton
 
 from afd_runtime.connectors.base import Endpoint, Work
+from afd_runtime.connectors.mailbox import checks, format
 from afd_runtime.connectors.mailbox.kernels import shard as shard_kernels
 from afd_runtime.connectors.mailbox.memory import HostMemory
 from afd_runtime.connectors.mailbox.shard.moves import Move
@@ -29,6 +30,8 @@ class DeviceMover:
         self._words = self._written.bytes.cast("Q")
         self._rows = self._layout.empty_rows(work.max_rows, device).zero_()
         self._targets = torch.zeros(work.max_rows, dtype=torch.int64, device=device)
+        self._stamps = torch.zeros_like(self._targets)
+        self._weights = checks.weights(self._layout.hidden.width, device)
         self._replays = Replays(self._launch, layers, buckets(work.max_rows), work.use_graphs)
         self._stream = torch.cuda.current_stream(device)
 
@@ -58,9 +61,10 @@ class DeviceMover:
         shard_kernels.gather[(bucket,)](
             rows.view(torch.int32),
             self._targets,
+            self._stamps,
             self._table,
             row_words=row_words,
-            answer_bytes=layout.hidden.size,
+            answer_bytes=format.answer_bytes(layout),
             block=triton.next_power_of_2(row_words),
             ids_start=ids.start,
             ids_stop=ids.stop,
@@ -73,7 +77,10 @@ class DeviceMover:
             output,
             output.stride(0),
             self._targets,
+            self._stamps,
+            self._weights,
             width=width,
             block=triton.next_power_of_2(width),
+            check_offset=format.answer_bytes(layout) - format.CHECK_BYTES,
         )
         shard_kernels.signal[(1,)](self._table, self._written.address, num_warps=1)

@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable
 
 from afd_runtime.connectors.base import Work
+from afd_runtime.connectors.mailbox.checks import HostLane
 from afd_runtime.connectors.mailbox.shard.moves import Move
 from afd_runtime.link.protocol.rows import RowLayout
 
@@ -22,10 +23,14 @@ class HostMover:
             if self._layout.fault(own):
                 faulty.append(index)
                 own.zero_()
-        output = self._compute(layer, rows).contiguous()
+        output = self._compute(layer, rows)
         for index, part in enumerate(output.split_with_sizes(counts)):
             _, _, target, echo, flag, word = moves[index]
-            ctypes.memmove(target, part.data_ptr(), part.nbytes)
+            lane = HostLane(self._layout, len(part))
+            lane.rows.copy_(part)
+            if not flag:
+                lane.seal(word)
+            lane.store(target)
             if echo and index not in faulty:
                 ctypes.c_int64.from_address(echo).value = word
                 ctypes.c_int64.from_address(flag).value = 1

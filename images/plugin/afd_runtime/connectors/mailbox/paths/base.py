@@ -1,0 +1,138 @@
+"""What a path consists of: an export on attention, and on a shard an access for each link."""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from afd_runtime.connectors.base import Endpoint
+from afd_runtime.connectors.mailbox.format import Geometry
+from afd_runtime.connectors.mailbox.memory import HostMemory, Memory, share_device_memory
+from afd_runtime.connectors.mailbox.nixl.agent import Agent
+from afd_runtime.connectors.mailbox.nixl.backend import FOR_HOST_MEMORY, installed_package
+from afd_runtime.connectors.mailbox.nixl.target import HostTarget
+from afd_runtime.link.protocol.messages import Region
+from afd_runtime.link.server.guards import Budget
+
+Steps = Iterator[object]
+"""Work that yields wherever it would have to wait, so that a shard's loop can go on serving."""
+
+
+class AttentionResources:
+    """What the paths of one attention rank share. Each is made only if some path asks for it."""
+
+    def __init__(self, geometry: Geometry, device: torch.device) -> None:
+        self.geometry = geometry
+        self.device = device
+        self.control = HostMemory.shared(geometry.control_size, device)
+
+    @functools.cached_property
+    def device_memory(self) -> Memory:
+        return share_device_memory(self.geometry.size, self.device)
+
+    @functools.cached_property
+    def host_target(self) -> HostTarget:
+        return HostTarget(installed_package(), self.control.descriptor)
+
+
+class ShardResources:
+    """What the paths of one shard share."""
+
+    def __init__(self, end: Endpoint) -> None:
+        self.device = end.device
+        self.budget = Budget(end.limits.queued_bytes)
+        # Two paths may use up this time, and attention must still be waiting for the outcome.
+        self.connect_seconds = end.config.options.link_timeout_seconds / 3
+
+    @functools.cached_property
+    def host_agent(self) -> Agent:
+        return Agent(installed_package(), FOR_HOST_MEMORY)
+
+
+class Export(abc.ABC):
+    """Attention's end. It lasts as long as the process, since graphs hold its address."""
+
+    address: int
+    """Of the first box, as attention's device sees it."""
+
+    @abc.abstractmethod
+    def region(self) -> Region:
+        """What a shard needs in order to reach the boxes. Raises OSError if none can now."""
+
+    def tend(self) -> None:  # noqa: B027 (optional)
+        """Called often during a handshake, and now and then otherwise."""
+
+    def hands_off(self) -> contextlib.AbstractContextManager[None]:
+        """Inside this, attention's CPU must do nothing for the path, while a shard probes it."""
+        return contextlib.nullcontext()
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """No shard will link again."""
+
+
+@dataclass(frozen=True)
+class OfferedBox:
+    """The box and the lane that attention offers to one link, as they lie on one path."""
+
+    geometry: Geometry
+    region: Region
+    call_offset: int
+    lane_offset: int
+    word_offsets: tuple[int, int, int]
+    """Of the posted word, the lane's echo and the flag."""
+
+
+class Access(abc.ABC):
+    """A shard's way to one box. Only the shard's loop may call it, except for `close`."""
+
+    rows: int
+    """Where the shard's device finds the call's rows."""
+    lane: int
+    """Where it leaves the answer."""
+    echo = flag = 0
+    """Where it signals the answer, or 0 if the access does that for it."""
+
+    def connect(self) -> Steps:
+        """Raises OSError if the box cannot be reached."""
+        return iter(())
+
+    def probe(self) -> Steps:
+        """Runs while attention keeps its hands off. Raises OSError if the path needs them."""
+        return iter(())
+
+    @abc.abstractmethod
+    def poll(self) -> int:
+        """The word of a new call whose rows can be read, or 0. It never blocks."""
+
+    @abc.abstractmethod
+    def answered(self) -> None:
+        """The lane is filled."""
+
+    def disconnect(self) -> Steps:
+        """Once this has ended, nothing of attention's will be touched again."""
+        return iter(())
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Free what is slow to free. The link's own thread calls this, last."""
+
+
+OpenAccess = Callable[[OfferedBox], Access]
+"""Raises OSError, with the reason, if the path cannot serve this link."""
+
+
+@dataclass(frozen=True)
+class Path:
+    """Both factories raise OSError, with the reason, if this process cannot use the path at all."""
+
+    name: str
+    transport: str
+    """The value of the option `transport` that allows this path and no other."""
+    export: Callable[[AttentionResources], Export]
+    opener: Callable[[ShardResources], OpenAccess]
+    checks_rows: bool = False
+    """Its writes may land out of order, so answers carry check values; see checks.py."""
+    is_probed: bool = False

@@ -1,0 +1,119 @@
+"""A shard's end of both NIXL paths: it copies each call into a buffer of its own, and back."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+
+from afd_runtime.connectors.mailbox import format
+from afd_runtime.connectors.mailbox.memory import HostMemory, Memory
+from afd_runtime.connectors.mailbox.nixl.agent import Agent
+from afd_runtime.connectors.mailbox.nixl.backend import nixl_errors
+from afd_runtime.connectors.mailbox.nixl.connection import Connection
+from afd_runtime.connectors.mailbox.paths.base import Access, OfferedBox, ShardResources, Steps
+from afd_runtime.link.protocol.framing import LinkError
+
+LEAST_POLLS = 100
+"""A shard that was too busy to look this often must not blame the path for the time it took."""
+
+
+class Agents(NamedTuple):
+    words: Agent
+    rows: Agent
+
+
+class StagedAccess(Access):
+    """No method waits for a transfer, so those of a batch's clients are all in flight together."""
+
+    def __init__(
+        self,
+        resources: ShardResources,
+        agents: Agents,
+        allocate: Callable[[int, torch.device], Memory],
+        box: OfferedBox,
+    ) -> None:
+        self._geometry = geometry = box.geometry
+        region = box.region
+        self._connect_seconds = resources.connect_seconds
+        # The answer overwrites the call. The call lies at the buffer's end, so that the answer to
+        # one slice of it never reaches the rows of the next.
+        size = max(geometry.call_bytes, geometry.lane_bytes)
+        self._call_offset = size - geometry.call_bytes
+        with contextlib.ExitStack() as held:
+            held.enter_context(resources.budget.reserved(size, "NIXL buffers; lower mailbox_rows"))
+            self._staging = held.enter_context(contextlib.closing(allocate(size, resources.device)))
+            self._held = held.pop_all()
+        self.lane = self._staging.address
+        self.rows = self.lane + self._call_offset
+        self._rows = Connection(agents.rows, region.rows.handle, self._staging.nixl_address, size)
+        self._call = region.rows.address + box.call_offset
+        self._lane = region.rows.address + box.lane_offset
+
+        # The word that was last read, and the value of a raised flag.
+        self._local = HostMemory(16, torch.device("cpu"))
+        self._values = self._local.bytes.cast("q")
+        self._values[1] = 1
+        word = self._local.address
+        self._words = Connection(agents.words, region.words.handle, word, 16)
+        posted, echo, flag = (region.words.address + offset for offset in box.word_offsets)
+        self._posted = word, posted, 8
+        self._signals = (word, echo, 8), (word + 8, flag, 8)
+        self._computing = False
+        self._steps = self._serve()
+
+    def connect(self) -> Steps:
+        with nixl_errors("NIXL cannot reach attention; see UCX_NET_DEVICES"):
+            self._words.open()
+            yield from self._in_time(self._words.read(self._posted))
+        with nixl_errors("NIXL cannot use the memory for the rows"):
+            self._rows.open()
+
+    def poll(self) -> int:
+        try:
+            return next(self._steps)
+        except Exception as error:  # NIXL's errors have no common base.
+            raise LinkError(f"NIXL: {error}") from None
+
+    def answered(self) -> None:
+        self._computing = False
+
+    def disconnect(self) -> Steps:
+        self._steps = iter(())
+        yield from self._rows.close()
+        yield from self._words.close()
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _in_time(self, transfer: Steps) -> Steps:
+        deadline = time.monotonic() + self._connect_seconds
+        for polls, _ in enumerate(transfer):
+            if polls >= LEAST_POLLS and time.monotonic() > deadline:
+                raise TimeoutError("timed out")
+            yield 0
+
+    def _serve(self) -> Iterator[int]:
+        """Yields a call's word when its rows have arrived, and 0 wherever it would have to wait."""
+        geometry, local, taken = self._geometry, self._staging.nixl_address, 0
+        row_bytes, answer_bytes = geometry.layout.row_bytes, format.answer_bytes(geometry.layout)
+        while True:
+            yield from self._words.read(self._posted)
+            if self._values[0] in (0, taken):
+                yield 0
+                continue
+            taken = self._values[0]
+            count = format.layer_and_rows(taken)[1]
+            if 1 <= count <= geometry.capacity:  # Else the intake refuses the word.
+                yield from self._rows.read(
+                    (local + self._call_offset, self._call, count * row_bytes)
+                )
+            self._computing = True
+            yield taken
+            while self._computing:
+                yield 0
+            yield from self._rows.write((local, self._lane, count * answer_bytes))
+            # The rows may not have landed yet, but now they will even if this shard dies. So
+            # attention, which waits for their check values once it sees the echo, cannot hang.
+            yield from self._words.write(*self._signals)

@@ -1,0 +1,76 @@
+"""How a shard chooses a link's path: it tries each in turn, and keeps the reason if one fails."""
+
+import contextlib
+
+from afd_runtime.connectors.base import Endpoint
+from afd_runtime.connectors.mailbox.format import LANES, MAX_ROWS, Geometry, link_offsets
+from afd_runtime.connectors.mailbox.paths.base import Access, OfferedBox, Path, ShardResources
+from afd_runtime.connectors.mailbox.paths.table import PATHS, POSITIONS, set_up
+from afd_runtime.connectors.mailbox.shard.chores import Chores
+from afd_runtime.link.protocol.framing import LinkError, ViolationError, Wire
+from afd_runtime.link.protocol.messages import Choice, HandsOff, Offer
+from afd_runtime.threads import spawn
+
+
+class Chooser:
+    """Each link's own thread calls it."""
+
+    def __init__(self, end: Endpoint, chores: Chores) -> None:
+        self._end = end
+        self._chores = chores
+        resources = ShardResources(end)
+        self._openers, self._lacking = set_up(
+            end.config.options, "the FFN", lambda path: path.opener(resources)
+        )
+
+    def choose(
+        self, wire: Wire, offer: Offer, cleanup: contextlib.ExitStack
+    ) -> tuple[Access, Choice]:
+        """Once `cleanup` has run, the shard will not touch the offered lane again."""
+        if not (
+            offer.box < offer.boxes <= 2 * self._end.config.shards
+            and 1 <= offer.capacity <= MAX_ROWS
+            and offer.lane < LANES
+        ):
+            raise ViolationError("malformed", "the offered box is out of range")
+        reasons: list[str] = []
+        for path in PATHS:
+            try:
+                return self._try(path, wire, offer, cleanup), Choice(path.name, "; ".join(reasons))
+            except OSError as error:
+                reasons.append(f"not {path.name}: {error}")
+        raise ViolationError("transport", f"no path works: {'; '.join(reasons)}")
+
+    def _try(self, path: Path, wire: Wire, offer: Offer, cleanup: contextlib.ExitStack) -> Access:
+        if path.name not in offer.regions:
+            raise OSError(offer.lacking.get(path.name, "attention does not offer it"))
+        if path.name not in self._openers:
+            raise OSError(self._lacking[path.name])
+        access = self._openers[path.name](self._box_on(path, offer))
+        seconds = self._end.config.options.link_timeout_seconds / 2
+        with contextlib.ExitStack() as held:
+            # Another path is tried meanwhile: a transfer that is stuck may never end before that.
+            held.callback(lambda: cleanup.callback(spawn("release", self._release, access).join))
+            self._chores.run(access.connect(), seconds)
+            if path.is_probed:
+                wire.send(Choice(path.name, on_trial=True))
+                wire.receive(HandsOff)
+                self._chores.run(access.probe(), seconds)
+            held.pop_all()
+        cleanup.callback(self._release, access)
+        return access
+
+    def _box_on(self, path: Path, offer: Offer) -> OfferedBox:
+        geometry = Geometry(self._end.plan.layout, offer.boxes, offer.capacity)
+        return OfferedBox(
+            geometry,
+            offer.regions[path.name],
+            geometry.call_offset(offer.box),
+            geometry.lane_offset(offer.box, offer.lane),
+            link_offsets(offer.box, POSITIONS[path.name], offer.lane),
+        )
+
+    def _release(self, access: Access) -> None:
+        with contextlib.suppress(LinkError):
+            self._chores.run(access.disconnect())
+        access.close()

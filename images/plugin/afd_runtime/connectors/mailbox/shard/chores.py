@@ -1,0 +1,54 @@
+"""Work that a link's thread hands to the shard's loop, since only one thread may call NIXL."""
+
+import collections
+import threading
+from dataclasses import dataclass, field
+
+from afd_runtime.connectors.mailbox.paths.base import Steps
+from afd_runtime.link.protocol.framing import LinkError, ViolationError
+
+_CHECK_SECONDS = 0.05
+
+
+@dataclass(eq=False)
+class _Chore:
+    steps: Steps
+    done: threading.Event = field(default_factory=threading.Event)
+    error: OSError | None = None
+
+
+class Chores:
+    def __init__(self, wake_loop: threading.Event) -> None:
+        self._wake_loop = wake_loop
+        self.pending: collections.deque[_Chore] = collections.deque()
+        self.closed = False
+
+    def run(self, steps: Steps, seconds: float | None = None) -> None:
+        """Wait until the loop has taken all the steps, and raise the OSError of one that fails."""
+        chore = _Chore(steps)
+        self.pending.append(chore)
+        self._wake_loop.set()
+        while not chore.done.wait(seconds or _CHECK_SECONDS):
+            if self.closed:
+                raise LinkError("the shard has stopped")
+            if seconds:
+                chore.done.set()  # The loop takes no further step of it.
+                raise ViolationError("transport", "the shard is too busy to take another link")
+        if chore.error:
+            raise chore.error
+
+    def advance(self) -> None:
+        """Take one step of each. The loop calls this between batches."""
+        for _ in range(len(self.pending)):
+            chore = self.pending.popleft()
+            if chore.done.is_set():
+                continue
+            try:
+                next(chore.steps)
+            except StopIteration:
+                chore.done.set()
+            except OSError as error:
+                chore.error = error.with_traceback(None)
+                chore.done.set()
+            else:
+                self.pending.append(chore)
