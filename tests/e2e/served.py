@@ -10,10 +10,11 @@ from support.servers import AfdRun
 
 
 def merged(base, changes):
-    """Mappings are merged key by key. Anything else, lists too, is replaced."""
+    """Mappings are merged key by key, and None removes a key. Anything else is replaced."""
     if not (isinstance(base, dict) and isinstance(changes, dict)):
         return changes
-    return base | {key: merged(base.get(key), value) for key, value in changes.items()}
+    both = base | {key: merged(base.get(key), value) for key, value in changes.items()}
+    return {key: value for key, value in both.items() if value is not None}
 
 
 class Served:
@@ -52,6 +53,10 @@ class Served:
 
     def kubectl(self, *arguments):
         return self.cluster.kubectl("-n", self.namespace, *arguments)
+
+    def get(self, pod, port, path):
+        proxy = f"/api/v1/namespaces/{self.namespace}/pods/{pod}:{port}/proxy"
+        return self.kubectl("get", "--raw", proxy + path)
 
     def patch(self, spec):
         self.kubectl("patch", f"afd/{self.name}", "--type=merge", "-p", json.dumps({"spec": spec}))

@@ -1,6 +1,7 @@
 """Real kubelets hand out made-up devices to the operator's pods."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -11,13 +12,25 @@ pytestmark = pytest.mark.cluster
 
 RESOURCES = {"nvidia": "nvidia.com/gpu", "ascend": "huawei.com/Ascend910"}
 DEVICES_ON_A_NODE = 4
+CAP_IPC_LOCK = 14
 IMAGE = "localhost/afd/no-engine:test"
 # No engine can start on made-up devices.
 NO_ENGINE = """
 import os, signal, sys
 signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-print(os.environ.get("TEST_DEVICES", "none"))
+devices = os.environ.get("TEST_DEVICES", "none").split(",")
+if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+    devices = [devices[int(index)] for index in visible.split(",")]
+print(",".join(devices))
+if "SAY" in os.environ:
+    print(os.environ["SAY"], "and", sys.argv[sys.argv.index("--served-model-name") + 1])
 signal.pause()
+"""
+# As with NVIDIA's plugin, a container lists only its own GPUs, and CUDA numbers them from 0.
+NVIDIA_SMI = """
+import os
+for index, name in enumerate(os.environ["TEST_DEVICES"].split(",")):
+    print(f"GPU {index}: Made up (UUID: {name})")
 """
 
 
@@ -28,17 +41,18 @@ def device_plugins(cluster, namespace):
     archive = cluster.shared / "no-engine.tar"
     plugin = Path(__file__).with_name("device_plugin.py").read_text()
     programs = {"vllm": NO_ENGINE, "afd-ffn": NO_ENGINE, "device-plugin": plugin}
+    programs["nvidia-smi"] = NVIDIA_SMI
     images.write_python_image(archive, IMAGE, programs=programs)
     cluster.load_image(archive)
     sockets = "/var/lib/kubelet/device-plugins"
     containers = [
         {
-            "name": accelerator,
+            "name": name,
             "image": IMAGE,
             "command": ["device-plugin", resource, str(DEVICES_ON_A_NODE)],
             "volumeMounts": [{"name": "sockets", "mountPath": sockets}],
         }
-        for accelerator, resource in RESOURCES.items()
+        for name, resource in (RESOURCES | {"rdma": "rdma/ib"}).items()
     ]
     labels = {"app": "device-plugins"}
     pod = {
@@ -60,14 +74,14 @@ def device_plugins(cluster, namespace):
 
 @pytest.fixture
 def deploy(cluster, namespace):
-    def create(name, accelerator, topology):
+    def create(name, accelerator, topology, **more):
         spec = {
             "accelerator": accelerator,
             "model": {"name": "example/never-loaded"},
             "topology": topology,
             "engine": {"image": IMAGE},
         }
-        apply(cluster, namespace, name, spec)
+        apply(cluster, namespace, name, spec | more)
 
     yield create
     cluster.kubectl("delete", "afddeployments", "--all", "-n", namespace)
@@ -116,6 +130,66 @@ def test_each_pod_gets_one_device_for_each_of_its_ranks(
     taken = [(node, device) for _, node, devices in pods for device in devices]
     assert len(set(taken)) == len(taken)
     assert {device.split("-")[0] for _, device in taken} == {RESOURCES[accelerator].split("/")[1]}
+
+
+def colocated_lines(cluster, namespace, name, count):
+    """The lines of the one pod's roles, once there are that many."""
+    from afd_sandbox.processes import wait_for
+
+    def lines():
+        found = []
+        for pod in pods_of(cluster, namespace, name):
+            if pod["status"]["phase"] == "Running":
+                found += cluster.kubectl("logs", pod["metadata"]["name"], "-n", namespace).split(
+                    "\n"
+                )
+        return [line for line in found if line.startswith(("[attention]", "[shard "))]
+
+    wait_for(f"the roles of {name} to speak", lambda: len(lines()) == count)
+    return lines()
+
+
+def test_the_roles_of_a_colocated_pod_get_disjoint_devices(cluster, namespace, deploy):
+    topology = {"colocate": True, "attention": {"dataParallel": 2}, "ffn": {"expertParallel": 2}}
+    deploy("together", "nvidia", topology)
+    lines = (line.split("] ") for line in colocated_lines(cluster, namespace, "together", 3))
+    seen = {author[1:]: devices.split(",") for author, devices in lines}
+    # A shard claims the device at its own rank.
+    claimed = [*seen["attention"], *(seen[f"shard {rank}"][rank] for rank in range(2))]
+    assert sorted(claimed) == [f"gpu-{index}" for index in range(DEVICES_ON_A_NODE)]
+    assert seen["shard 0"][2:] == seen["shard 1"][2:] == seen["attention"]
+
+
+def test_the_kubelet_resolves_each_colocated_roles_own_variables(cluster, namespace, deploy):
+    def role(source):
+        say = {"name": "SAY", "value": "$(WHO); $$(WHO) `id`"}
+        return {"env": [{"name": "WHO", **source}, say], "args": ["--served-model-name", "$(WHO)"]}
+
+    from_field = {"valueFrom": {"fieldRef": {"fieldPath": "metadata.namespace"}}}
+    roles = {"attention": role(from_field), "ffn": role({"value": "a 'shard'"})}
+    deploy("variables", "cpu", {"colocate": True}, **roles)
+    assert {
+        f"[attention] {namespace}; $(WHO) `id` and {namespace}",
+        "[shard 0] a 'shard'; $(WHO) `id` and a 'shard'",
+    } < {*colocated_lines(cluster, namespace, "variables", 4)}
+
+
+def test_rdma_gives_each_role_a_device_and_a_capability_that_only_root_can_use(
+    cluster, namespace, deploy
+):
+    engine = {"image": IMAGE, "rdma": {"resourceName": "rdma/ib"}}
+    user = {"podTemplate": {"spec": {"securityContext": {"runAsUser": 1000}}}}
+    deploy("rdma", "cpu", {}, engine=engine, ffn=user)
+    pods = devices_by_pod(cluster, namespace, "rdma", 2)
+    assert [[device[:3] for device in devices] for _, _, devices in pods] == [["ib-"]] * 2
+    may_lock = {}
+    for pod in (each["metadata"] for each in pods_of(cluster, namespace, "rdma")):
+        status = cluster.kubectl(
+            "exec", pod["name"], "-n", namespace, "--", "cat", "/proc/1/status"
+        )
+        effective = int(re.search(r"CapEff:\s(\w+)", status)[1], 16)
+        may_lock[pod["labels"][ROLE]] = bool(effective >> CAP_IPC_LOCK & 1)
+    assert may_lock == {"attention": True, "ffn": False}
 
 
 def test_cpu_pods_get_no_device(cluster, namespace, deploy):

@@ -11,12 +11,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
-from afd_operator.api.names import POD_INDEX_LABEL, STATUS_PORT
+from afd_operator.api.names import POD_INDEX_LABEL
 from afd_sandbox import chart
 from afd_sandbox.processes import wait_for
 from e2e.load import PROMPTS, Load, stream, undisturbed_run
+from e2e.observed import lives, metric, sparing_all_but, wait_for_more
 from e2e.support import ROLE, get, pods_of, wait_until_answering
 from support import checkpoints
 
@@ -50,38 +50,6 @@ def expected(served):
 @pytest.fixture
 def load(served, expected):
     return Load(served.url, expected)
-
-
-def metric(served, pod, name, **labels):
-    path = f"/api/v1/namespaces/{served.namespace}/pods/{pod}:{STATUS_PORT}/proxy/metrics"
-    families = text_string_to_metric_families(served.kubectl("get", "--raw", path))
-    samples = (sample for family in families for sample in family.samples)
-    [value] = (s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
-    return value
-
-
-def wait_for_more(served, pod, name, than=None):
-    than = metric(served, pod, name) if than is None else than
-    wait_for(f"{name} of {pod} to pass {than}", lambda: metric(served, pod, name) > than, 60)
-
-
-def lives(served):
-    """What changes when a pod is replaced, or its engine restarts."""
-    return {
-        pod["metadata"]["name"]: (
-            pod["metadata"]["uid"],
-            sum(each["restartCount"] for each in pod["status"].get("containerStatuses", [])),
-        )
-        for pod in pods_of(served.cluster, served.namespace, served.name)
-        if "deletionTimestamp" not in pod["metadata"]
-    }
-
-
-@contextlib.contextmanager
-def sparing_all_but(served, *victims):
-    before = {name: life for name, life in lives(served).items() if name not in victims}
-    yield
-    assert before.items() <= lives(served).items()
 
 
 @contextlib.contextmanager

@@ -3,8 +3,10 @@
 import json
 
 import pytest
+import yaml
 
 from afd_operator.api.resource import AFDDeployment
+from afd_operator.cli import main
 from afd_operator.local.layout import expand, lay_out
 from afd_operator.manifests.defaults import Images
 from afd_operator.manifests.render import render
@@ -150,3 +152,13 @@ def test_under_afd_run_the_roles_share_gpus_only_when_there_are_too_few(gpus, de
     assert (server[-1] if "--gpu-memory-utilization" in server else None) == share
     hosts = {role_environment(role, pods[0].env).get("NCCL_HOSTID") for role in RANKS}
     assert len(hosts - {None}) == (2 if share else 0)
+
+
+@pytest.mark.parametrize(("transport", "colocated"), [("ipc", True), ("nixl", False)])
+def test_afd_plan_colocates_a_lone_server_that_was_sized_for_ipc(
+    root, capsys, transport, colocated
+):
+    config = root / "tests/operator/data/sizing/granite.json"
+    flags = [f"--config={config}", "--devices=2", f"--transport={transport}", "--context=1024"]
+    assert main(["plan", "org/granite", *flags, "-o", "-"]) == 0
+    assert AFDDeployment.parse(yaml.safe_load(capsys.readouterr().out)).spec.colocated == colocated

@@ -1,0 +1,40 @@
+"""What tests watch of a served deployment's pods: their metrics, and their restarts."""
+
+import contextlib
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from afd_operator.api.names import STATUS_PORT
+from afd_sandbox.processes import wait_for
+from e2e.support import pods_of
+
+
+def metric(served, pod, name, port=STATUS_PORT, **labels):
+    families = text_string_to_metric_families(served.get(pod, port, "/metrics"))
+    samples = (sample for family in families for sample in family.samples)
+    [value] = (s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+    return value
+
+
+def wait_for_more(served, pod, name, than=None, port=STATUS_PORT):
+    than = metric(served, pod, name, port) if than is None else than
+    wait_for(f"{name} of {pod} to pass {than}", lambda: metric(served, pod, name, port) > than, 60)
+
+
+def lives(served):
+    """What changes when a pod is replaced, or its engine restarts."""
+    return {
+        pod["metadata"]["name"]: (
+            pod["metadata"]["uid"],
+            sum(each["restartCount"] for each in pod["status"].get("containerStatuses", [])),
+        )
+        for pod in pods_of(served.cluster, served.namespace, served.name)
+        if "deletionTimestamp" not in pod["metadata"]
+    }
+
+
+@contextlib.contextmanager
+def sparing_all_but(served, *victims):
+    before = {name: life for name, life in lives(served).items() if name not in victims}
+    yield
+    assert before.items() <= lives(served).items()
