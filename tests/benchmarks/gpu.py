@@ -1,10 +1,11 @@
 """The GPU benchmark, for one 80 GB card: PYTHONPATH=tests:operator python -m benchmarks.gpu
 
-All roles share the card and take turns, so this measures the split's overhead and not its gain.
+All roles share the card under MPS, so this measures the split's overhead and not its gain.
 """
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -13,19 +14,24 @@ import time
 import traceback
 from pathlib import Path
 
-from benchmarks import round_trip
+from benchmarks import many_ranks, round_trip, served
+from benchmarks.mps import WITHOUT_MPS, side_by_side
 from benchmarks.profile import LONG_BATCH, LONG_CONTEXT, write_profile
 from benchmarks.remote import Remote, preload
 from benchmarks.roles import Engine, Shard, WaitingShard
 from benchmarks.shapes import shape, write_config
 from support.children import SECRET, new_host
-from support.links import VARIANTS, eventually
+from support.links import ONLY_TCP, VARIANTS
 
 MODEL = "deepseek-v2-lite"
 MAILBOX = {"connector": "mailbox"}
 ONLY_NIXL = VARIANTS["mailbox-nixl"]
-BY_IPC = "mailbox over IPC"
-NIXL_PATHS = {"NIXL": {}, "NIXL over TCP": round_trip.ONLY_TCP}
+# What the shard offers in order to get each of the slower paths, and its variables.
+NIXL_PATHS = {
+    "nixlDevice": ("nixl-device", {}),
+    "nixlHost": ("nixl", {}),
+    "nixlHost over TCP": ("nixl", ONLY_TCP),
+}
 GIB = 2**30
 # Batch, tokens in, tokens out.
 CASES = [(1, 64, 128), (32, 64, 128), (128, 64, 128), (256, 64, 128), (16, 8192, 128)]
@@ -72,11 +78,13 @@ class Bench(contextlib.ExitStack):
             except (RuntimeError, EOFError):  # Its section will fail.
                 traceback.print_exc()
 
-    def engine(self, config, afd, batches, context, cache_bytes, step_tokens=8192):
+    def engine(self, config, afd, batches, context, cache_bytes, step_tokens=8192, environment=()):
         afd = afd and MAILBOX | {"bind_host": new_host()} | afd
         model = write_config(config, self._folder)
         arguments = (model, afd, batches, context, cache_bytes)
-        return self.start(Engine, *arguments, max_num_batched_tokens=step_tokens)
+        return self.start(
+            Engine, *arguments, max_num_batched_tokens=step_tokens, environment=environment
+        )
 
     def shard(self, config, step_tokens=8192, environment=()):
         host, model = new_host(), write_config(config, self._folder)
@@ -91,25 +99,39 @@ class Bench(contextlib.ExitStack):
         yield
         yield round_trip.measure()
 
+    def many_ranks(self):
+        yield
+        yield many_ranks.measure()
+
+    def served(self):
+        with contextlib.ExitStack() as stack:
+            servers = served.start(stack, write_config(shape(MODEL), self._folder), self._folder)
+            yield
+            results = served.measure(servers)
+        yield results
+
     def throughput(self):
         config, sizes = shape(MODEL), ([1, 16, 32, 64, 128, 256], 8192 + 256, 4.1 * GIB)
         unsplit = self.engine(config, None, *sizes)
         shard, host = self.full_shard()
         split = self.engine(config, {"host": host}, *sizes)
         yield
-        assert split.call("linked") == BY_IPC
-        results = {"unsplit": _generate_all(unsplit), "IPC": _generate_all(split)}
+        assert split.call("linked") == "direct"
+        for engine, (batch, tokens_in, _) in itertools.product((unsplit, split), CASES):
+            engine.call("generate", batch, tokens_in, 4)
+        results = {"unsplit": _generate_all(unsplit), "direct": _generate_all(split)}
         roles = {"unsplit": unsplit, "attention": split, "ffn": shard}
         memory = {name: role.call("memory") for name, role in roles.items()}
         unsplit.close()
         steps = _step_times(config, split, ATTENTION_POINTS, shard)
-        for name, environment in NIXL_PATHS.items():
-            shard.call("serve", "nixl", environment)
-            eventually(lambda: "NIXL" in split.call("linked"))
+        for name, offered in NIXL_PATHS.items():
+            shard.call("offer_only", *offered)
+            split.call("generate", 32, 64, 4)
+            assert split.call("linked") == name.split()[0]
             results[name] = _generate_all(split)
         split.close()
-        shard.begin("serve", "auto")
-        for name in ("IPC", *NIXL_PATHS):
+        shard.begin("offer_only", "auto")
+        for name in ("direct", *NIXL_PATHS):
             for case, result in results[name].items():
                 result["of unsplit"] = result["tokens/s"] / results["unsplit"][case]["tokens/s"]
         yield results | {"memory": memory, "steps": steps}
@@ -121,7 +143,7 @@ class Bench(contextlib.ExitStack):
         ]
         yield
         for engine in engines:
-            assert engine.call("linked") == BY_IPC
+            assert engine.call("linked") == "direct"
             engine.call("generate", 32, 64, 4)
         results = {}
         for count in (1, 4):
@@ -133,22 +155,26 @@ class Bench(contextlib.ExitStack):
                 "FFN us/token": 1e6 * seen["busy_seconds_total"] / (count * 32 * 128),
                 "rows/batch": seen["batch_rows_sum"] / seen["batch_rows_count"],
             }
+        shard.close()  # No later section needs it, and the last ones need the room.
         one, four = (result["FFN us/token"] for result in results.values())
         yield results | {"of one server": four / one}
 
     def failover(self):
         config = shape(MODEL, layers=3)
 
-        def start(afd, environment):
+        def start(transport, environment):
+            afd, variables = VARIANTS[f"mailbox-{transport}"], environment | WITHOUT_MPS
             shards, hosts = zip(
-                *(self.shard(config, 2048, environment) for _ in range(2)), strict=True
+                *(self.shard(config, 2048, variables) for _ in range(2)), strict=True
             )
-            return shards, self.engine(config, {"host": hosts, **afd}, [32], 2048, GIB / 4, 2048)
+            sizes = [32], 2048, GIB / 4, 2048
+            return shards, self.engine(config, {"host": hosts, **afd}, *sizes, WITHOUT_MPS)
 
-        paths = {"IPC": start({}, {}), "NIXL over TCP": start(ONLY_NIXL, round_trip.ONLY_TCP)}
+        offers = {"direct": ("ipc", {}), **NIXL_PATHS}
+        paths = {name: start(*offered) for name, offered in offers.items() if name != "nixlHost"}
         yield
         for name, (_, engine) in paths.items():
-            assert (engine.call("linked") == BY_IPC) == (name == "IPC")
+            assert engine.call("linked") == name.split()[0]
         yield {name: _kill_the_active(*roles) for name, roles in paths.items()}
 
     def overlap(self):
@@ -182,12 +208,13 @@ class Bench(contextlib.ExitStack):
 
 
 # Each group fits the card. Overlap needs all of it, so it comes before the full FFN starts.
-GROUPS = [["trips"], ["overlap"], ["throughput"], ["sharing"], ["failover", "other_model"]]
+GROUPS = [
+    *(["trips"], ["many_ranks"], ["served"], ["overlap"]),
+    *(["throughput"], ["sharing"], ["other_model", "failover"]),
+]
 
 
 def _generate_all(engine):
-    for batch, tokens_in, _ in CASES:
-        engine.call("generate", batch, tokens_in, 4)
     return {f"{case[0]} x {case[1]}": engine.call("generate", *case) for case in CASES}
 
 
@@ -224,7 +251,7 @@ def main():
     preload("benchmarks.roles", "vllm.entrypoints.llm")
     query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     results = {"card": subprocess.check_output(query, text=True).splitlines()[0]}
-    with tempfile.TemporaryDirectory() as folder, Bench(folder) as bench:
+    with side_by_side(), tempfile.TemporaryDirectory() as folder, Bench(folder) as bench:
         for group in GROUPS:
             running = {name: getattr(bench, name)() for name in group if name in args.only}
             for section in running.values():

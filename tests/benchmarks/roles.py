@@ -1,5 +1,6 @@
 """Real engines and shards with dummy weights, as objects for `Remote`."""
 
+import ctypes
 import dataclasses
 import itertools
 import os
@@ -7,8 +8,12 @@ import statistics
 import time
 from unittest import mock
 
+import numpy as np
 import torch
+from msgspec.structs import replace
 
+from afd_runtime.connectors.mailbox.format import CHECK_BYTES, answer_bytes
+from afd_runtime.connectors.mailbox.shard.choice import Chooser
 from afd_runtime.ffn.scheduler import Policy
 from afd_runtime.ffn.server import ShardServer
 from afd_runtime.graphs import Replays
@@ -50,8 +55,8 @@ class Engine:
         self._names = map(str, itertools.count())
 
     def linked(self):
-        routes = self._worker.afd_exchange.routes
-        return str(eventually(lambda: routes[0].link, 120).channels[0])
+        """The path of its link."""
+        return eventually(self._worker.afd_exchange.paths, 120)[0].path
 
     def endpoint(self):
         return dataclasses.replace(self._worker.afd_exchange._end, device=torch.device("cpu"))
@@ -118,31 +123,22 @@ class Shard:
         self._configured = set_current_vllm_config(vllm_config)
         self._configured.__enter__()
         self._shard = load_shard(vllm_config, config, 0)
-        self._host, self._metrics, self._thread = host, ShardMetrics(), None
-        self.serve("auto")
+        self._metrics, self._retired, shard = ShardMetrics(), [], self._shard
+        self._server = ShardServer(
+            listen(host, 7100), 0, shard.end, shard.model, shard.policy, self._metrics, True
+        )
+        spawn("shard", self._server.run)
 
-    def serve(self, transport, environment=()):
-        """Linked engines fail over to the new server, as they would to another pod."""
-        from msgspec.structs import replace
-
-        if self._thread:
-            self._server.drain(0)
-            self._thread.join()
-        shard, config = self._shard, self._shard.end.config
-        config = replace(config, options=replace(config.options, transport=transport))
-        end = dataclasses.replace(shard.end, config=config)
-        listener = eventually(self._listen)
+    def offer_only(self, transport, environment=()):
+        """Linked engines lose their links and make new ones, as they would with another pod."""
+        end, intake = self._shard.end, self._server._intake
+        config = replace(end.config, options=replace(end.config.options, transport=transport))
+        # The old agents stay, since links still use them for a moment.
+        self._retired.append(intake._chooser)
         with mock.patch.dict(os.environ, environment):
-            self._server = ShardServer(
-                listener, 0, end, shard.model, shard.policy, self._metrics, shard.use_graphs
-            )
-        self._thread = spawn("shard", self._server.run)
-
-    def _listen(self):
-        try:
-            return listen(self._host, 7100)
-        except OSError:
-            return None  # The last server has yet to let go.
+            intake._chooser = Chooser(dataclasses.replace(end, config=config), intake._chores)
+        for wire in list(self._server._listener._wires):
+            wire.close()
 
     def memory(self):
         return _memory(self._shard.model)
@@ -176,21 +172,24 @@ class WaitingShard:
     """Takes a set time for each row and leaves the GPU alone, as a shard on another would."""
 
     def __init__(self, attention_end, host):
-        from msgspec.structs import replace
-
         end = dataclasses.replace(attention_end, config=replace(attention_end.config, role="ffn"))
-        zeros = end.plan.layout.empty_answer(8192, "cpu").zero_()
+        self._zeros = np.zeros((8192, answer_bytes(end.plan.layout) // 8), np.int64)
         self._row_seconds = 0
-
-        def wait(_layer, rows):
-            until = time.perf_counter() + len(rows) * self._row_seconds
-            while time.perf_counter() < until:
-                server._intake._poll_hot()  # As a real shard does while its GPU computes.
-            return zeros[: len(rows)]
-
         policy = Policy(True, 0.05, 1024, 8192)
-        server = ShardServer(listen(host, 7100), 0, end, wait, policy, ShardMetrics())
+        server = ShardServer(listen(host, 7100), 0, end, None, policy, ShardMetrics())
+        server._intake._mover = self
         spawn("shard", server.run)
+
+    def run(self, _layer, moves, meanwhile):
+        """Stands for the kernels. Working out check values on the host would add to the time."""
+        until = time.perf_counter() + sum(move[0] for move in moves) * self._row_seconds
+        for rows, _, target, _, _, word in moves:
+            answer = self._zeros[:rows]
+            answer[:, -CHECK_BYTES // 8] = word  # That of a row of zeros.
+            ctypes.memmove(target, answer.ctypes.data, answer.nbytes)
+        while time.perf_counter() < until:
+            meanwhile()
+        return []
 
     def take(self, row_seconds):
         self._row_seconds = row_seconds

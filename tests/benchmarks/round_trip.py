@@ -19,19 +19,16 @@ from afd_runtime.net import listen
 from afd_runtime.threads import spawn
 from benchmarks.remote import Remote
 from support.children import new_host
-from support.links import VARIANTS, eventually
+from support.links import ONLY_TCP, VARIANTS, eventually, sample
 
 LAYERS, ROWS, WIDTH = 27, 128, 2048
 ROUNDS, STEPS = 7, 10
 DEVICE = torch.device("cuda", 0)
-PLAN = CallPlan(
-    RowLayout((Field("hidden", torch.float16, WIDTH),)), dict.fromkeys(range(LAYERS), (0,))
-)
-ONLY_TCP = {"UCX_TLS": "tcp,cuda_copy"}
 PATHS = {
-    "mailbox, IPC": ("mailbox-ipc", {}),
-    "mailbox, NIXL": ("mailbox-nixl", {}),
-    "mailbox, NIXL over TCP": ("mailbox-nixl", ONLY_TCP),
+    "direct": ("mailbox-ipc", {}),
+    "nixlDevice": ("mailbox-nixl-device", {}),
+    "nixlHost": ("mailbox-nixl", {}),
+    "nixlHost over TCP": ("mailbox-nixl", ONLY_TCP),
     "tcp": ("tcp", {}),
 }
 
@@ -39,8 +36,8 @@ PATHS = {
 class _Timed:
     """Each layer adds one, so the result counts the trips."""
 
-    def __init__(self):
-        self.values = torch.zeros(ROWS, WIDTH, dtype=torch.float16, device=DEVICE)
+    def __init__(self, width=WIDTH):
+        self.values = torch.zeros(ROWS, width, dtype=torch.float16, device=DEVICE)
 
     def record(self):
         graph = torch.cuda.CUDAGraph()
@@ -48,18 +45,19 @@ class _Timed:
             self.step()
         self.step = graph.replay
 
-    def run(self):
-        for _ in range(STEPS):
+    def run(self, steps=STEPS):
+        for _ in range(steps):
             self.step()
         torch.cuda.synchronize()
 
-    def microseconds(self):
+    def microseconds(self, steps=STEPS):
+        """Half precision counts exactly up to 2048, which is 75 steps."""
         self.values.zero_()
         began = time.perf_counter()
-        self.run()
+        self.run(steps)
         seconds = time.perf_counter() - began
-        assert (self.values == STEPS * LAYERS).all()
-        return seconds / STEPS / LAYERS * 1e6
+        assert (self.values == steps * LAYERS).all()
+        return seconds / steps / LAYERS * 1e6
 
 
 class BareFlags(_Timed):
@@ -95,35 +93,74 @@ class BareFlags(_Timed):
                 driver.cuStreamWriteValue32(stream, answered, layer, 0)
 
 
-def _endpoint(**afd):
-    return Endpoint(AFDConfig.from_mapping(afd), Identity("trip", {}, b"secret"), PLAN, DEVICE)
+def _endpoint(width, **afd):
+    layout = RowLayout((Field("hidden", torch.float16, width),))
+    plan = CallPlan(layout, dict.fromkeys(range(LAYERS), (0,)))
+    identity = Identity("trip", {}, b"secret", CONNECTORS[afd["connector"]].protocol_version)
+    return Endpoint(AFDConfig.from_mapping(afd), identity, plan, DEVICE)
 
 
 class Adder:
-    def __init__(self, afd, host):
+    """A shard whose layer idles for some of the GPU's cycles, and adds one."""
+
+    def __init__(self, afd, host, width=WIDTH, cycles=0, opens=True):
         def add_one(_layer, rows):
+            if cycles:
+                torch.cuda._sleep(cycles)
             return rows.view(torch.float16) + 1
 
-        end, policy = _endpoint(role="ffn", **afd), Policy(True, 0.05, 1024, 1024)
-        server = ShardServer(listen(host, 7100), 0, end, add_one, policy, ShardMetrics(), True)
-        spawn("shard", server.run)
+        self._cycles, self._metrics = cycles, ShardMetrics()
+        end, policy = _endpoint(width, role="ffn", **afd), Policy(True, 0.05, 1024, 2048)
+        listener = listen(host, 7100)
+        self._server = ShardServer(listener, 0, end, add_one, policy, self._metrics, True)
+        if opens:
+            self.open()
+
+    def open(self):
+        spawn("shard", self._server.run)
+
+    def batches(self):
+        return sample(self._metrics, "ffn_batch_rows_count")
+
+    def layer_microseconds(self, layers=500):
+        for _ in range(2):  # The first round brings the card's clock up.
+            began = time.perf_counter()
+            for _ in range(layers):
+                torch.cuda._sleep(self._cycles)
+            torch.cuda.synchronize()
+        return (time.perf_counter() - began) / layers * 1e6
 
 
 class Caller(_Timed):
-    def __init__(self, afd, host):
-        super().__init__()
-        connector = CONNECTORS[afd["connector"]]
-        end = _endpoint(role="attention", host=host, **afd)
-        self._exchange = connector.exchange(end, AttentionMetrics())
+    """With `is_hidden`, a shard cannot see this process, as if it were in another pod."""
+
+    def __init__(self, afd, host, width=WIDTH, is_hidden=False):
+        super().__init__(width)
+        connector, self._metrics = CONNECTORS[afd["connector"]], AttentionMetrics()
+        end = _endpoint(width, role="attention", host=host, **afd)
+        self._exchange = connector.exchange(end, self._metrics)
+        if is_hidden:
+            self._exchange._boxes.control.handle += b"-elsewhere"
         self.step()
         if connector.fits_in_graphs:
             self.record()
-        self._exchange.routes.start()
-        eventually(lambda: self._exchange.routes.not_ready() is None, 120)
+        routes = self._exchange.routes
+        routes.start()
+        try:
+            eventually(lambda: routes.not_ready() is None, 45)
+        except AssertionError:
+            raise AssertionError(routes.not_ready()) from None
 
-    def run(self):
+    def path(self):
+        (link,) = self._exchange.paths()
+        return link
+
+    def resends(self):
+        return sample(self._metrics, "attention_resends_total")
+
+    def run(self, steps=STEPS):
         self._exchange.begin_step(live=True)
-        super().run()
+        super().run(steps)
 
     def step(self):
         for layer in range(LAYERS):

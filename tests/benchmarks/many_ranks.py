@@ -1,0 +1,46 @@
+"""What the link adds to a layer when several ranks share a shard, at DeepSeek-V3's width.
+
+The shard's layer takes the same time for any batch, as an FFN's nearly does.
+"""
+
+import contextlib
+import statistics
+
+from benchmarks.remote import Remote
+from benchmarks.round_trip import Adder, Caller
+from support.children import new_host
+from support.links import VARIANTS, with_options
+
+WIDTH, LAYER_CYCLES, ROUNDS = 7168, 500_000, 5
+# Each path's variant, and the numbers of ranks that it is measured with.
+PATHS = {
+    "direct": ("mailbox-ipc", (1, 4, 8, 12)),
+    "nixlDevice": ("mailbox-nixl-device", (1, 4, 8, 12)),
+    "nixlHost": ("mailbox-nixl", (1, 4)),
+}
+
+
+def measure():
+    return {name: _added_microseconds(*row) for name, row in PATHS.items()}
+
+
+def _added_microseconds(variant, counts):
+    arguments = (with_options(VARIANTS[variant], mailbox_rows=256), new_host(), WIDTH)
+    with contextlib.ExitStack() as stack:
+
+        def start(*args):
+            return stack.enter_context(contextlib.closing(Remote(*args)))
+
+        shard = start(Adder, *arguments, LAYER_CYCLES)
+        callers = [start(Caller, *arguments) for _ in range(max(counts))]
+        for remote in (shard, *callers):
+            remote.result()
+        layer = shard.call("layer_microseconds")
+        results = {"layer us": layer}
+        for count in counts:
+            trips = []
+            for _ in range(ROUNDS):
+                running = [caller.begin("microseconds") for caller in callers[:count]]
+                trips.append(statistics.mean(caller.result() for caller in running))
+            results[f"added us, {count}"] = statistics.median(trips) - layer
+    return results

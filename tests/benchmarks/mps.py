@@ -1,0 +1,27 @@
+"""NVIDIA's Multi-Process Service, under which processes on one card run side by side.
+
+Without it they take turns, and each turn costs more than a whole link does.
+"""
+
+import contextlib
+import os
+import subprocess
+import tempfile
+from unittest import mock
+
+_CONTROL = "nvidia-cuda-mps-control"
+WITHOUT_MPS = {"CUDA_MPS_PIPE_DIRECTORY": "/nonexistent"}
+"""For a process that will be killed at work, which would leave MPS's other clients undefined."""
+
+
+@contextlib.contextmanager
+def side_by_side():
+    """Processes started inside it share a private daemon. No setting of the card changes."""
+    with tempfile.TemporaryDirectory(prefix="mps-") as folder:
+        variables = dict.fromkeys(("CUDA_MPS_PIPE_DIRECTORY", "CUDA_MPS_LOG_DIRECTORY"), folder)
+        with mock.patch.dict(os.environ, variables):
+            subprocess.run([_CONTROL, "-d"], check=True)
+            try:
+                yield
+            finally:
+                subprocess.run(_CONTROL, input="quit -t 5\n", text=True, timeout=30, check=False)
