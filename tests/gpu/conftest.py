@@ -36,7 +36,8 @@ def servers(request, tmp_path_factory):
                 "model": {"name": str(models[CASES[name].model])},
                 "engine": {"args": ARGUMENTS},
             }
-            started[name] = stack.enter_context(AfdRun(spec | CASES[name].spec, folder / name))
+            server = AfdRun(spec | CASES[name].spec, folder / name, flags=CASES[name].flags)
+            started[name] = stack.enter_context(server)
         yield started
         with ThreadPoolExecutor(len(started)) as pool:
             list(pool.map(lambda server: server.__exit__(), started.values()))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.gpu_cases import CASES
+from support.gpu_cases import CASES, PATH_OF_TRANSPORT
 
 pytestmark = pytest.mark.gpu
 
@@ -16,12 +16,12 @@ def test_the_split_is_as_close_to_unsplit_as_unsplit_is_to_itself(servers, basel
 
     attention = min(server.pods())
     connector, log = CASES[case].spec["connector"], server.log(f"m-{attention}")
-    transport = connector.get("options", {}).get("transport", "ipc").upper()
-    assert f"by {connector.get('name', f'mailbox over {transport}')}" in log
+    path = PATH_OF_TRANSPORT[connector.get("options", {}).get("transport", "auto")]
+    assert f"by {connector.get('name', f'mailbox over {path}')}" in log
     assert "torch.compile took" in log
     assert "Capturing CUDA graphs (PIECEWISE)" in log
     assert ("Capturing CUDA graphs (FULL)" in log) == ("name" not in connector)
-    assert "CUDA graphs in" in server.log("m-ffn-0")
+    assert "CUDA graphs in" in (server.log("m-ffn-0") if "ffn-0" in server.pods() else log)
     halved = server.metrics(attention)["afd_attention_halved_steps_total"][0]
     assert (halved > 0) == ("microbatches" in connector)
 

@@ -9,13 +9,14 @@ import pytest
 from support.links import eventually
 from support.servers import request
 
-pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("case", ["deepseek"])]
+pytestmark = pytest.mark.gpu
 SETS = ("ffn-0", "ffn-1")
 
 
-def test_a_frozen_shard_is_replaced_and_its_late_answer_ignored(servers, baseline_of, case):
-    server, baseline = servers[case].wait(), baseline_of(case)
-    (active,) = (name for name in SETS if server.metrics(name)["afd_ffn_links"][0])
+def ratio_across_a_fault(server, baseline, fault, afterwards=None):
+    """Compares the numbers of requests that are under way when the shard in use gets a signal."""
+    (active,) = eventually(lambda: [s for s in SETS if server.metrics(s)["afd_ffn_links"][0]])
+    process = server.pods()[active][0]
 
     def batches():
         return server.metrics(active)["afd_ffn_batch_rows_count"][0]
@@ -23,16 +24,31 @@ def test_a_frozen_shard_is_replaced_and_its_late_answer_ignored(servers, baselin
     def resends():
         return server.metrics("attention-0")["afd_attention_resends_total"][0]
 
-    before = batches()
+    batches_before, resends_before = batches(), resends()
     with ThreadPoolExecutor(1) as pool:
         ratio = pool.submit(baseline.ratio, server)
-        eventually(lambda: batches() > before + 50)
-        os.kill(server.pods()[active][0], signal.SIGSTOP)
-        eventually(resends)
-        os.kill(server.pods()[active][0], signal.SIGCONT)
-        assert ratio.result() <= 2
+        eventually(lambda: batches() > batches_before + 50)
+        os.kill(process, fault)
+        eventually(lambda: resends() > resends_before)
+        if afterwards:
+            os.kill(process, afterwards)
+        print(f"after {fault.name}: {ratio.result():.2f} times the noise")
+        return ratio.result()
 
 
+@pytest.mark.parametrize("case", ["deepseek", "deepseek-device"])
+def test_a_frozen_shard_is_replaced_and_its_late_answer_ignored(servers, baseline_of, case):
+    server, baseline = servers[case].wait(), baseline_of(case)
+    assert ratio_across_a_fault(server, baseline, signal.SIGSTOP, signal.SIGCONT) <= 2
+
+
+@pytest.mark.parametrize("case", ["deepseek-device"])
+def test_a_killed_shard_is_replaced_and_changes_no_number(servers, baseline_of, case):
+    server, baseline = servers[case].wait(), baseline_of(case)
+    assert ratio_across_a_fault(server, baseline, signal.SIGKILL) <= 2
+
+
+@pytest.mark.parametrize("case", ["deepseek"])
 def test_a_wait_that_is_never_answered_fails_its_request_and_ends_the_engine(servers, case):
     server = servers[case].wait()
     for name in SETS:

@@ -12,33 +12,45 @@ from support.quantized import write_fp8_checkpoint
 class Case(NamedTuple):
     model: str
     spec: dict
+    # Of `afd run`.
+    flags: tuple = ()
 
 
-def _case(model, shards=1, args=(), spares=0, attention=None, **connector):
+def _case(model, shards=1, args=(), topology=None, attention=None, flags=(), **connector):
     if connector.get("microbatches") == 2:
         args = ["--dbo-decode-token-threshold", "2", "--dbo-prefill-token-threshold", "128"]
-    topology = {"ffn": {"expertParallel": shards}, "spareSets": spares}
+    topology = {"ffn": {"expertParallel": shards}, **(topology or {})}
     # A pod for each rank, so that they can share one GPU.
     topology |= {"attention": attention | {"pods": 2}} if attention else {}
-    return Case(model, {"connector": connector, "topology": topology, "attention": {"args": args}})
+    spec = {"connector": connector, "topology": topology, "attention": {"args": args}}
+    return Case(model, spec, flags)
 
 
-NIXL = {"transport": "nixl"}
+PATH_OF_TRANSPORT = {"auto": "direct", "nixl-device": "nixlDevice", "nixl": "nixlHost"}
+DEVICE, HOST = {"transport": "nixl-device"}, {"transport": "nixl"}
+SPARE, LOGITS = {"spareSets": 1}, {"gate": "attention", "async": False}
 CASES = {
-    "deepseek": _case("deepseek_v2", spares=1, failoverSeconds=3),
-    "deepseek-logits-nixl": _case(
-        "deepseek_v2", gate="attention", options=NIXL, **{"async": False}
+    "deepseek": _case("deepseek_v2", topology=SPARE, failoverSeconds=3),
+    "deepseek-device": _case("deepseek_v2", topology=SPARE, flags=("--restart",), options=DEVICE),
+    "deepseek-logits-host": _case("deepseek_v2", options=HOST, **LOGITS),
+    "deepseek-async-microbatches-colocated": _case(
+        "deepseek_v2", shards=2, topology={"colocate": True}, microbatches=2
     ),
-    "deepseek-async-microbatches": _case("deepseek_v2", shards=2, microbatches=2),
     "deepseek-nccl": _case("deepseek_v2", name="nccl"),
-    "deepseek-data-parallel": _case("deepseek_v2", attention={"dataParallel": 2}),
+    "deepseek-data-parallel-device": _case(
+        "deepseek_v2", attention={"dataParallel": 2}, options=DEVICE
+    ),
     "deepseek-fp8": _case("deepseek_v2-fp8"),
-    "qwen-logits": _case("qwen3_moe", gate="attention", **{"async": False}),
-    "qwen-microbatches-nixl": _case("qwen3_moe", microbatches=2, options=NIXL),
-    "qwen-async-small-mailbox": _case("qwen3_moe", shards=2, options={"mailboxRows": 24}),
+    "qwen-logits-device": _case("qwen3_moe", options=DEVICE, **LOGITS),
+    "qwen-microbatches-device": _case("qwen3_moe", microbatches=2, options=DEVICE),
+    "qwen-async-small-mailbox-device": _case(
+        "qwen3_moe", shards=2, options=DEVICE | {"mailboxRows": 24}
+    ),
     "qwen-async-nccl": _case("qwen3_moe", shards=2, name="nccl"),
-    "qwen-async-fp8": _case("qwen3_moe-fp8", shards=2),
-    "qwen-tensor-parallel": _case("qwen3_moe", attention={"tensorParallel": 2}),
+    "qwen-async-fp8-device": _case("qwen3_moe-fp8", shards=2, options=DEVICE),
+    "qwen-tensor-parallel-device": _case(
+        "qwen3_moe", attention={"tensorParallel": 2}, options=DEVICE
+    ),
     "qwen-tcp": _case("qwen3_moe", name="tcp"),
     "planted": _case(
         "deepseek_v2", args=["--worker-extension-cls", "support.dropped_answer.Extension"]

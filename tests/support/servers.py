@@ -107,12 +107,12 @@ class _Server:
 
 
 class AfdRun(_Server):
-    def __init__(self, spec, folder, environment=()):
+    def __init__(self, spec, folder, environment=(), flags=()):
         Path(folder).mkdir(parents=True, exist_ok=True)
         file = Path(folder, "resource.json")
         resource = {"apiVersion": "serving.afd.dev/v1alpha1", "kind": "AFDDeployment"}
         file.write_text(json.dumps(resource | {"metadata": {"name": "m"}, "spec": spec}))
-        arguments = ["run", "-f", file, "--port", "0", "--log-dir", folder]
+        arguments = ["run", "-f", file, "--port", "0", "--log-dir", folder, *flags]
         command = [sys.executable, "-m", "afd_operator", *arguments]
         super().__init__(command, folder, environment)
 

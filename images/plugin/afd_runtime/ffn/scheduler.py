@@ -60,6 +60,11 @@ class Scheduler:
 
     def next(self, now: float) -> Batch | float | None:
         """A batch to run, or the seconds to linger, or None if nothing waits."""
+        if len(self._small) == 1 and not (self._large or self._away or self._small[0].client.gone):
+            # There is nothing to choose or wait for, and the client waits while this decides.
+            call = self._small.pop()
+            call.served = call.rows
+            return self._taken([Piece(call, 0, call.rows)], now)
         self._small = [call for call in self._small if not call.client.gone]
         self._large = [call for call in self._large if not call.client.gone]
         if self._large and (self._large_is_due or not self._small):
@@ -69,9 +74,7 @@ class Scheduler:
             self._forget_gone()
             return None
         oldest = self._small[0]
-        if not self._policy.merge:
-            return self._take([oldest], now)
-        if len(self._small) == 1 and not self._away:
+        if not self._policy.merge or (len(self._small) == 1 and not self._away):
             return self._take([oldest], now)
         if oldest.passed_over >= len(self._position):
             return self._take(self._at(self._position[oldest.layer]), now)
@@ -138,6 +141,9 @@ class Scheduler:
         self._small = [call for call in self._small if not call.served]
         for call in self._small:
             call.passed_over += 1
+        return self._taken(batch, now)
+
+    def _taken(self, batch: Batch, now: float) -> Batch:
         self._lingering_since = None
         self._last_small = (batch[0].call.client if len(batch) == 1 else None, now)
         self._large_is_due = True

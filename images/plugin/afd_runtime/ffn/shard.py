@@ -1,5 +1,6 @@
 """One shard's process: load its share, warm up, and serve until it is drained."""
 
+import gc
 import signal
 from dataclasses import dataclass
 from typing import Any
@@ -85,4 +86,6 @@ def run_shard(vllm_config: Any, config: AFDConfig, local_rank: int) -> None:
             "Shard %d of %d holds %.1f MiB of weights and listens on port %d",
             *(shard.index, config.shards, shard.parameter_bytes / 2**20, port),
         )
+        # A collection would otherwise walk all of vLLM's objects, while clients wait.
+        gc.freeze()
         server.run()

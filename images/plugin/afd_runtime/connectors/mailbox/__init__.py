@@ -3,8 +3,11 @@
 Attention has a box for each shard and microbatch. A call is
 
     attention  write the rows, lower the flag, post the call's word, wait for the flag
-    shard      see the word, fetch the rows, compute, fill its lane, echo the word, raise the flag
-    attention  find the lane that echoes the word, withdraw the word, read the lane
+    shard      see the word, fetch the rows, compute, raise the flag, fill its lane, echo the word
+    attention  wait for a lane to echo the word, withdraw the word, read the lane
+
+The flag only wakes attention. It is raised a moment early, so that attention's next kernel starts
+while the answer is being written, and is already watching when the echo comes.
 
 None of attention's steps needs the host or names a peer, so a CUDA graph can hold them and outlive
 any link. A new shard finds an unanswered call still posted. An old one that wakes up can write only

@@ -45,16 +45,9 @@ class Boxes:
         return slot * self.shards + shard
 
     def unanswered(self, box: int) -> int:
-        word = self._posted(box)
-        return 0 if word in self.words[box][ECHO:PATH] else word
-
-    def answered(self, box: int) -> bool:
-        word = self._posted(box)
-        return word != 0 and word in self.words[box][ECHO:PATH]
-
-    def _posted(self, box: int) -> int:
         """An answered call stays posted until the layer's other shards have answered too."""
-        return max(self.words[box][POSTED : POSTED + MAX_PATHS])
+        word = max(self.words[box][POSTED : POSTED + MAX_PATHS])
+        return 0 if word in self.words[box][ECHO:PATH] else word
 
     def offer(self, box: int, lane: int) -> Offer:
         regions, lacking = {}, dict(self._lacking)

@@ -129,8 +129,6 @@ class MailboxExchange:
     def _watch(self, box: int, state: _Watched, now: float) -> None:
         route, control = self.routes[state.shard], self._boxes.words[box]
         word, link = self._boxes.unanswered(box), route.link
-        if not control[format.FLAG] and self._boxes.answered(box):
-            control[format.FLAG] = 1  # Its shard died between the echo and the flag.
         if word != state.word:
             state.deadline = None
         if word != state.word or link is not state.link:

@@ -107,7 +107,9 @@ def find_answer(
     lane_bytes: tl.constexpr,
     row_words: tl.constexpr,
 ) -> None:
-    """It loops only after a false alarm: a late shard's, or the host's when the path changes.
+    """It waits for the echo: a moment as a rule, and longer after a false alarm.
+
+    Those come from a shard that is late or has died, and from the host when the path changes.
 
     `addresses` has the first box's on each path, and `checked_paths` a bit for each path.
     """

@@ -67,17 +67,29 @@ def gather(
 
 
 @triton.jit
+def _is_answered(entry: tl.tensor) -> tl.tensor:
+    """Whether these kernels are to signal the move: it ends a sound call on the direct path."""
+    return (tl.load(entry + ECHO) != 0) & (tl.load(entry + FAULTY) == 0)
+
+
+@triton.jit
 def scatter(
     output: tl.tensor,
     stride: tl.tensor,
     targets: tl.tensor,
     stamps: tl.tensor,
     weights: tl.tensor,
+    table: tl.tensor,
     width: tl.constexpr,
     block: tl.constexpr,
     check_offset: tl.constexpr,
 ) -> None:
+    """Its first block also raises the flags, so that attention wakes while the rows are written."""
     row, column = tl.program_id(0), tl.arange(0, block)
+    if row == 0:
+        entry = table + tl.arange(0, ENTRIES) * ENTRY_WORDS
+        flag = tl.load(entry + FLAG).to(tl.pointer_type(tl.int64))
+        tl.store(flag, tl.full((ENTRIES,), 1, tl.int64), mask=_is_answered(entry))
     target, stamp = tl.load(targets + row), tl.load(stamps + row)
     values = tl.load(output + row * stride + column, mask=column < width)
     if target != 0:
@@ -91,11 +103,8 @@ def scatter(
 def signal(table: tl.tensor, written: tl.tensor) -> None:
     move = tl.arange(0, ENTRIES)
     entry = table + move * ENTRY_WORDS
-    echo, flag, word = tl.load(entry + ECHO), tl.load(entry + FLAG), tl.load(entry + WORD)
-    faulty = tl.load(entry + FAULTY)
-    due = (echo != 0) & (faulty == 0)
-    outcome = 2 * tl.sum(faulty << move.to(tl.int64)) + 1
+    echo, word, due = tl.load(entry + ECHO), tl.load(entry + WORD), _is_answered(entry)
+    outcome = 2 * tl.sum(tl.load(entry + FAULTY) << move.to(tl.int64)) + 1
     fence()
     tl.store(echo.to(tl.pointer_type(tl.int64)), word, mask=due)
-    tl.store(flag.to(tl.pointer_type(tl.int64)), tl.full((ENTRIES,), 1, tl.int64), mask=due)
     tl.store(pointer(written, tl.int64) + OUTCOME, outcome)

@@ -4,7 +4,7 @@ import contextlib
 import importlib.util
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 PACKAGES = ("nixl_cu13", "nixl_cu12")
@@ -81,9 +81,9 @@ class Backend:
         if address in self._registered:
             self.nixl.deregisterMem(self._registered.pop(address), [])
 
-    def describe(self, ranges: Sequence[tuple[int, int]]) -> Any:
-        """One end of a transfer, from addresses and sizes."""
-        return self.bindings.nixlXferDList(self._segment, [(*each, 0) for each in ranges])
+    def describe(self, address: int, size: int) -> Any:
+        """One end of a transfer."""
+        return self.bindings.nixlXferDList(self._segment, [(address, size, 0)])
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from afd_runtime.connectors.mailbox.nixl.agent import Agent, Remote
@@ -14,7 +14,7 @@ Span = tuple[int, int, int]
 
 
 class Connection:
-    """`read` and `write` take spans, and yield 0 until the transfer is complete."""
+    """`read` and `write` post a transfer at once. Their result yields 0 until it is complete."""
 
     def __init__(self, agent: Agent, metadata: bytes, address: int, size: int) -> None:
         self._agent = agent
@@ -24,10 +24,10 @@ class Connection:
         self._in_progress = agent.bindings.NIXL_IN_PROG
         self._in_flight: int | None = None
         # Each direction keeps its prepared transfers, since most calls repeat an earlier size.
-        self._reads: dict[tuple[Span, ...], int] = {}
-        self._writes: dict[tuple[Span, ...], int] = {}
-        self.read = functools.partial(self._transfer, agent.bindings.NIXL_READ, self._reads)
-        self.write = functools.partial(self._transfer, agent.bindings.NIXL_WRITE, self._writes)
+        self._reads: dict[Span, int] = {}
+        self._writes: dict[Span, int] = {}
+        self.read = functools.partial(self._post, agent.bindings.NIXL_READ, self._reads)
+        self.write = functools.partial(self._post, agent.bindings.NIXL_WRITE, self._writes)
 
     def open(self) -> None:
         self._agent.register(self._address, self._size)
@@ -36,40 +36,38 @@ class Connection:
     def close(self) -> Iterator[int]:
         """NIXL cannot cancel a transfer: UCX would go on to use whatever was freed under it."""
         with contextlib.suppress(Exception):
-            if self._in_flight:
-                yield from self._complete(self._in_flight, self._agent.nixl.getXferStatus)
+            yield from self._until_complete()
         self._release(self._reads)
         self._release(self._writes)
         if self._remote:
             self._agent.let_go(self._remote)
         self._agent.deregister(self._address)
 
-    def _transfer(
-        self, operation: Any, prepared: dict[tuple[Span, ...], int], *spans: Span
-    ) -> Iterator[int]:
-        handle = prepared.get(spans)
-        if handle is None:
-            if len(prepared) >= KEPT_TRANSFERS:
-                self._release(prepared)
-            handle = prepared[spans] = self._prepare(operation, spans)
-        return self._complete(handle, self._agent.nixl.postXferReq)
-
-    def _prepare(self, operation: Any, spans: tuple[Span, ...]) -> int:
-        agent = self._agent
-        assert self._remote is not None
-        local, remote = (agent.describe([(span[end], span[2]) for span in spans]) for end in (0, 1))
+    def _post(self, operation: Any, prepared: dict[Span, int], span: Span) -> Iterable[int]:
         try:
-            return int(agent.nixl.createXferReq(operation, local, remote, self._remote.name))
+            handle = prepared.get(span) or self._prepare(operation, prepared, span)
+            if self._agent.nixl.postXferReq(handle) != self._in_progress:
+                return ()
         except Exception:
             self._fail()
             raise
+        self._in_flight = handle
+        return self._until_complete()
 
-    def _complete(self, handle: int, begin: Any) -> Iterator[int]:
+    def _prepare(self, operation: Any, prepared: dict[Span, int], span: Span) -> int:
+        if len(prepared) >= KEPT_TRANSFERS:
+            self._release(prepared)
+        assert self._remote is not None
+        *addresses, size = span
+        local, remote = (self._agent.describe(address, size) for address in addresses)
+        prepared[span] = self._agent.nixl.createXferReq(operation, local, remote, self._remote.name)
+        return prepared[span]
+
+    def _until_complete(self) -> Iterator[int]:
+        status_of = self._agent.nixl.getXferStatus
         try:
-            self._in_flight, status = handle, begin(handle)
-            while status == self._in_progress:
+            while self._in_flight and status_of(self._in_flight) == self._in_progress:
                 yield 0
-                status = self._agent.nixl.getXferStatus(handle)
         except Exception:
             self._fail()
             raise
@@ -80,7 +78,7 @@ class Connection:
         if self._remote:
             self._remote.failed = True
 
-    def _release(self, prepared: dict[tuple[Span, ...], int]) -> None:
+    def _release(self, prepared: dict[Span, int]) -> None:
         while prepared:
             with contextlib.suppress(Exception):
                 self._agent.nixl.releaseXferReq(prepared.popitem()[1])

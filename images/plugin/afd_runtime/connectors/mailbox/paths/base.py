@@ -94,6 +94,8 @@ class Access(abc.ABC):
     """Where it leaves the answer."""
     echo = flag = 0
     """Where it signals the answer, or 0 if the access does that for it."""
+    is_answering = False
+    """An answer is on its way, and needs more polls to arrive."""
 
     def connect(self) -> Steps:
         """Raises OSError if the box cannot be reached."""

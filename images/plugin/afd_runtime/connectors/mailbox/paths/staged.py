@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -59,7 +59,7 @@ class StagedAccess(Access):
         self._words = Connection(agents.words, region.words.handle, word, 16)
         posted, echo, flag = (region.words.address + offset for offset in box.word_offsets)
         self._posted = word, posted, 8
-        self._signals = (word, echo, 8), (word + 8, flag, 8)
+        self._echo, self._flag = (word, echo, 8), (word + 8, flag, 8)
         self._computing = False
         self._steps = self._serve()
 
@@ -77,7 +77,7 @@ class StagedAccess(Access):
             raise LinkError(f"NIXL: {error}") from None
 
     def answered(self) -> None:
-        self._computing = False
+        self._computing, self.is_answering = False, True
 
     def disconnect(self) -> Steps:
         self._steps = iter(())
@@ -87,7 +87,7 @@ class StagedAccess(Access):
     def close(self) -> None:
         self._held.close()
 
-    def _in_time(self, transfer: Steps) -> Steps:
+    def _in_time(self, transfer: Iterable[int]) -> Steps:
         deadline = time.monotonic() + self._connect_seconds
         for polls, _ in enumerate(transfer):
             if polls >= LEAST_POLLS and time.monotonic() > deadline:
@@ -113,7 +113,10 @@ class StagedAccess(Access):
             yield taken
             while self._computing:
                 yield 0
-            yield from self._rows.write((local, self._lane, count * answer_bytes))
+            answer = self._rows.write((local, self._lane, count * answer_bytes))
+            yield from self._words.write(self._flag)
+            yield from answer
             # The rows may not have landed yet, but now they will even if this shard dies. So
             # attention, which waits for their check values once it sees the echo, cannot hang.
-            yield from self._words.write(*self._signals)
+            yield from self._words.write(self._echo)
+            self.is_answering = False

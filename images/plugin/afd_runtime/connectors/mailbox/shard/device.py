@@ -79,6 +79,7 @@ class DeviceMover:
             self._targets,
             self._stamps,
             self._weights,
+            self._table,
             width=width,
             block=triton.next_power_of_2(width),
             check_offset=format.answer_bytes(layout) - format.CHECK_BYTES,

@@ -32,6 +32,6 @@ class HostMover:
                 lane.seal(word)
             lane.store(target)
             if echo and index not in faulty:
-                ctypes.c_int64.from_address(echo).value = word
                 ctypes.c_int64.from_address(flag).value = 1
+                ctypes.c_int64.from_address(echo).value = word
         return faulty

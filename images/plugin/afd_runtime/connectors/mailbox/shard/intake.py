@@ -27,6 +27,9 @@ SWEEP_SECONDS = 0.1
 """How often quiet boxes are looked at too, in case a call comes with no wake-up."""
 CHORE_SECONDS = 0.001
 """How often an idle shard takes a step for a link that is coming or going."""
+ANSWER_SECONDS = 30e-6
+"""How long a shard stays with a batch's answers before it turns to other work. Over a fast path
+that sees them off, and attention does not have to wait for the shard's bookkeeping."""
 
 
 class Mover(Protocol):
@@ -154,33 +157,34 @@ class MailboxIntake:
         member.wire.stop_receiving()
 
     def execute(self, batch: Batch) -> None:
-        for first in range(0, len(batch), MAX_MOVES):
-            self._execute(batch[first : first + MAX_MOVES])
-
-    def _execute(self, batch: Batch) -> None:
-        calls, moves = [], []
+        if len(batch) > MAX_MOVES:
+            self.execute(batch[:MAX_MOVES])
+            self.execute(batch[MAX_MOVES:])
+            return
+        members, moves, answered = [], [], []
         for call, start, stop in batch:
             assert isinstance(call, _MailboxCall)
-            access = call.member.access
-            source, target = start * self._row_bytes, start * self._answer_bytes
-            echo = access.echo if stop == call.rows else 0
-            calls.append(call)
-            moves.append(
-                (
-                    stop - start,
-                    access.rows + source,
-                    access.lane + target,
-                    echo,
-                    access.flag,
-                    call.word,
-                )
-            )
-        for index in self._mover.run(calls[0].layer, moves, self._poll_hot):
-            self._expel(calls[index].member, ViolationError("ids", "an id is outside its table"))
-        for call, piece in zip(calls, batch, strict=True):
-            if piece.is_last:
-                call.member.access.answered()
-                call.member.active = time.perf_counter()
-                if call.member not in self._hot:  # It cooled while its call waited.
-                    self._hot.append(call.member)
-        self._poll_hot()  # Sends the answers on their way.
+            access, echo = call.member.access, 0
+            members.append(call.member)
+            if stop == call.rows:
+                echo = access.echo
+                answered.append(call.member)
+            source = access.rows + start * self._row_bytes
+            target = access.lane + start * self._answer_bytes
+            moves.append((stop - start, source, target, echo, access.flag, call.word))
+        for index in self._mover.run(call.layer, moves, self._poll_hot):
+            self._expel(members[index], ViolationError("ids", "an id is outside its table"))
+        self._send_answers(answered)
+
+    def _send_answers(self, members: list[_Member]) -> None:
+        now = time.perf_counter()
+        for member in members:
+            member.access.answered()
+            member.active = now
+            if member not in self._hot:  # It cooled while its call waited.
+                self._hot.append(member)
+        self._poll_hot()
+        deadline = time.perf_counter() + ANSWER_SECONDS
+        for member in members:
+            while member.access.is_answering and time.perf_counter() < deadline:
+                self._poll_hot()
