@@ -24,7 +24,9 @@ FITTED = {
     "overlap": {(8, 1024), (64, 1024), (64, 16384)},
     "other_model": set(),
 }
-# Two sizes tell NIXL's fixed cost from its rate.
+# By path, the planner's name for it.
+TRANSPORTS = {"direct": "ipc", "nixlDevice": "nixl-device", "nixlHost": "nixl"}
+# Two sizes tell nixlHost's fixed cost from its rate.
 FITTED_NIXL = {"1 x 64": 1, "256 x 64": 256}
 # Where a number ends up if no measurement bears on it.
 GUESS = {
@@ -97,19 +99,17 @@ def _whole_points(results):
             return Unsplit(model, device, 1, 1, 1).step(*size).total
 
         yield Point(f"unsplit {case}", measured["ms/token"], unsplit)
-        for transport in ("IPC", "NIXL") if "trips" in results else ():
+        for path, transport in TRANSPORTS.items() if "trips" in results else ():
 
             def split(device, size=size, transport=transport):
-                link = links.link_between(device, device, transport.lower())
-                # On one card, each trip also waits for the card to switch between the processes.
-                switch = results["trips"]["bare flags"]["us"] * MICRO
-                link = replace(link, trip_seconds=link.trip_seconds + switch)
+                link = links.link_between(device, device, transport)
+                if transport != "nixl":
+                    # Both roles are on one card here, so its own memory carries the rows.
+                    link = replace(link, gbps=device.timings.weights_gbps)
                 return Split(model, device, device, link, 1, 1, 1, 1, False, 1).step(*size).total
 
-            fitted = case in FITTED_NIXL
-            yield Point(
-                f"split {transport} {case}", section[transport][case]["ms/token"], split, fitted
-            )
+            fitted = path != "nixlDevice" and case in FITTED_NIXL
+            yield Point(f"split {path} {case}", section[path][case]["ms/token"], split, fitted)
 
 
 def _overlap_points(results):
@@ -172,13 +172,14 @@ def _least_squares(residuals, start):
 
 
 def _trips(results):
-    """Without the switch between processes, which separate cards do not pay."""
     trips, section = results["trips"], results["throughput"]
-    ipc_us = max(trips["mailbox, IPC"]["us"] - trips["bare flags"]["us"], 0)
+    ipc_us = trips["direct"]["us"]
     model = read_model(section["steps"]["config"])
     moved = [2 * rows * links.row_bytes(model) for rows in FITTED_NIXL.values()]
     extra_seconds = [
-        (section["NIXL"][case]["ms/token"] - section["IPC"][case]["ms/token"]) / 1e3 / model.layers
+        (section["nixlHost"][case]["ms/token"] - section["direct"][case]["ms/token"])
+        / 1e3
+        / model.layers
         for case in FITTED_NIXL
     ]
     per_byte, fixed = np.polyfit(moved, extra_seconds, 1).tolist()
@@ -186,6 +187,7 @@ def _trips(results):
         "ipcUs": round(ipc_us),
         "nixlUs": round(ipc_us + max(fixed, 0) / MICRO),
         "nixlGBps": round(1 / max(per_byte * GIGA, 1e-3), 2),
+        "nixlDeviceUs": round(trips["nixlDevice"]["us"]),
     }
 
 

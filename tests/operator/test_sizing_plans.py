@@ -98,6 +98,7 @@ def test_ipc_keeps_a_set_and_its_servers_on_one_machine():
     ("model", "flags"),
     [
         ("granite", "--devices 2"),
+        ("deepseek-v2-lite", "--transport nixl-device"),
         ("deepseek-v2-lite", "--transport ipc --row 2 --kv-cache-dtype fp8"),
         ("deepseek-v3", "--devices 40 --card H200 --context 64k --ms-per-token 100"),
         ("deepseek-v3", "--devices 64 --attention-card A3 --ffn-card 910b --ms-per-token 200"),

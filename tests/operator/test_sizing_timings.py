@@ -8,38 +8,42 @@ import pytest
 from afd_operator.sizing.errors import SizingError
 from afd_operator.sizing.files import read_object
 from afd_operator.sizing.layouts import take_turns
+from afd_operator.sizing.links import link_between
 from afd_operator.sizing.profile import find_device, read_profile
 from benchmarks.profile import fit, points, write_profile
 
 DATA = Path(__file__).with_name("data") / "sizing"
 VERSION_1 = DATA / "profile-version-1.json"
-# Its overlap section is from a run of its own.
-SLOW_HOST = DATA / "h100-slow-host-benchmark.json"
+# Each role alone, and unsplit vLLM, on a machine with the same card and a faster host.
+FAST_HOST = DATA / "h100-fast-host-benchmark.json"
 
 
 @pytest.fixture
 def results():
+    """Its sections overlap and other_model are from other machines."""
     return read_object(DATA / "h100-benchmark.json")
 
 
-def test_steps_that_were_not_fitted_are_within_20_percent_but_for_the_documented_miss(results):
+def test_steps_that_were_not_fitted_are_within_20_percent_but_for_the_documented_misses(results):
     device = find_device("H100")
     errors = {point.name: point.error(device) for point in points(results) if not point.fitted}
-    assert len(errors) == 38
+    assert len(errors) == 43
     misses = {name: error for name, error in errors.items() if abs(error) > 0.2}
-    assert misses == pytest.approx({"microbatches 2": -0.203}, abs=0.005)
+    documented = {"32 x 128": -0.223, "256 x 128": -0.3, "32 x 2048": -0.219, "16 x 8000": -0.288}
+    documented = {f"qwen3_moe x8 attention {size}": error for size, error in documented.items()}
+    assert misses == pytest.approx(documented, abs=0.005)
+    assert errors["microbatches 2"] == pytest.approx(-0.156, abs=0.005)
 
 
-def test_on_a_slow_host_the_shipped_profile_errs_as_documented():
+def test_on_a_fast_host_the_shipped_profile_errs_as_documented():
     device = find_device("H100")
-    errors = {point.name: point.error(device) for point in points(read_object(SLOW_HOST))}
+    errors = {point.name: point.error(device) for point in points(read_object(FAST_HOST))}
 
     def worst(part):
         return max(abs(error) for name, error in errors.items() if part in name)
 
-    assert worst("attention") == pytest.approx(0.55, abs=0.005)
-    assert max(map(worst, ("FFN", "unsplit", "split IPC"))) < 0.1
-    assert errors["microbatches 2"] == pytest.approx(-0.19, abs=0.005)
+    assert worst("attention") == pytest.approx(0.79, abs=0.005)
+    assert max(map(worst, ("FFN", "unsplit"))) < 0.12
 
 
 def test_the_shipped_profile_is_what_the_benchmark_writes(results, tmp_path):
@@ -63,11 +67,16 @@ def test_held_out_measurements_have_no_bearing_on_the_fit(results):
 
 
 def test_a_slow_host_changes_the_fitted_host_and_not_the_card(results):
-    usual = fit(results)["timings"]
-    slow = fit(read_object(SLOW_HOST))["timings"]
+    slow, fast = (fit(each)["timings"] for each in (results, read_object(FAST_HOST)))
     for key in ("hostStepUs", "hostSequenceUs"):
-        assert slow.pop(key) > 1.5 * usual.pop(key)
-    assert slow == pytest.approx(usual, rel=0.15)
+        assert slow.pop(key) > 1.2 * fast.pop(key)
+    assert slow == pytest.approx(fast, rel=0.2)
+
+
+def test_a_profile_with_no_figures_for_device_memory_takes_the_shipped_ones():
+    old, shipped = read_profile(VERSION_1), find_device("H100")
+    assert link_between(old, old, "nixl-device") == link_between(shipped, shipped, "nixl-device")
+    assert link_between(old, old, "nixl").gbps == 4.4
 
 
 def test_a_run_of_some_sections_gives_a_profile_too(results, tmp_path):

@@ -57,6 +57,8 @@ def _plan(options: argparse.Namespace) -> None:
                 "a --row with one server for each set, which gets topology.colocate.",
                 file=stream,
             )
+        if question.link.transport == "nixl-device":
+            print("Add engine.rdma or a ComputeDomain to it, or no link can open.", file=stream)
 
 
 def _question(options: argparse.Namespace) -> Question:

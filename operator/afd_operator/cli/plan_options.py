@@ -29,8 +29,9 @@ def add_plan_options(plan: argparse.ArgumentParser) -> None:
     )
     cards(
         "--transport",
-        choices=["nixl", "ipc"],
-        help="ipc if the roles share a machine and see each other's GPUs (default: nixl)",
+        choices=["nixl", "nixl-device", "ipc"],
+        help="ipc if the roles share a machine and see each other's GPUs, nixl-device with "
+        "GPUDirect RDMA or on NVL72, or nixl through host memory (default: nixl)",
     )
     cards("--link-gbytes", type=_amount, metavar="GB/S", help="the gigabytes a second of one link")
 

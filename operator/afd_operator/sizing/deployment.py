@@ -24,9 +24,9 @@ def deployment(question: Question, estimate: Estimate[Split], name: str, model: 
     """`model` is `spec.model`, but for the length."""
     layout = estimate.layout
     connector: Json = {"async": layout.is_async, "microbatches": layout.microbatches}
-    if layout.link.transport == "ipc":
-        # Else a link that cannot open would fall back to NIXL, and miss the estimate unnoticed.
-        connector["options"] = {"transport": "ipc"}
+    if layout.link.transport in ("ipc", "nixl-device"):
+        # Else a link could fall back to a slower path, and miss the estimate.
+        connector["options"] = {"transport": layout.link.transport}
     ffn_args = ["--max-num-batched-tokens", str(SHARD_ROWS)]
     is_mixed = layout.attention.name != layout.ffn.name
     return {

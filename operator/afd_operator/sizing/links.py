@@ -10,7 +10,7 @@ from afd_operator.sizing.model import VALUE_BYTES, Model
 from afd_operator.sizing.profile import REFERENCE, Device, find_device
 from afd_operator.sizing.steps import GIGA, MICRO
 
-Transport = Literal["nixl", "ipc", "hccl"]
+Transport = Literal["nixl", "nixl-device", "ipc", "hccl"]
 
 # Assumed, not measured: these need more than one device.
 _COLLECTIVE_SECONDS = 10 * MICRO
@@ -38,12 +38,19 @@ def link_between(
     attention: Device, ffn: Device, transport: Transport, gbps: float | None = None
 ) -> Link:
     """`gbps` is the user's own figure for the rate."""
-    trips = ffn.trips or attention.trips or find_device(REFERENCE).trips
-    assert trips, "the shipped profile has them"
+    shipped = find_device(REFERENCE).trips
+    assert shipped, "the shipped profile has them"
+    assert shipped.nixl_device_us
+    trips = ffn.trips or attention.trips or shipped
     ends = attention.limits, ffn.limits
     network = min(end.network_gbps for end in ends)
     trip_us, rate, basis = {
         "ipc": (trips.ipc_us, min(end.peer_gbps for end in ends), "published limits"),
+        "nixl-device": (
+            trips.nixl_device_us or shipped.nixl_device_us,
+            network,
+            "published limits",
+        ),
         "nixl": (trips.nixl_us, min(trips.nixl_gbps, network), "a profile"),
         "hccl": (_HCCL_TRIP_US, network, "published limits"),
     }[transport]

@@ -40,6 +40,8 @@ class Trips(Schema):
     ipc_us: Microseconds
     nixl_us: Microseconds
     nixl_gbps: Rate = Field(alias="nixlGBps")
+    # Older profiles lack it, and then the shipped one's applies.
+    nixl_device_us: Microseconds | None = None
 
 
 class Profile(Schema):
