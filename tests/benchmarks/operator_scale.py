@@ -19,7 +19,7 @@ import aiohttp
 
 from afd_operator.api.resource import AFDDeployment
 from afd_operator.controller.controller import RESYNC_SECONDS
-from afd_operator.controller.kinds import DEPLOYMENT, POD
+from afd_operator.kube.kinds import DEPLOYMENT, POD
 from afd_operator.manifests.defaults import Images
 from afd_operator.manifests.render import render
 from support import operated

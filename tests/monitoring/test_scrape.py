@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from afd_operator.controller.kinds import POD
+from afd_operator.kube.kinds import POD
 from support.operated import NAMESPACE, Deployment, Operator, control_plane_with_crd, until
 from support.prometheus import Prometheus, redirected, scrape_jobs
 from support.servers import AfdRun, cpu_spec

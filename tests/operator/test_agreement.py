@@ -13,7 +13,7 @@ from afd_operator.api.crd import fields
 from afd_operator.api.resource import AFDDeployment
 from afd_operator.cli.documents import read_resources
 from afd_operator.cli.errors import CommandError
-from afd_operator.controller.kinds import DEPLOYMENT
+from afd_operator.kube.kinds import DEPLOYMENT
 from support.operated import NAMESPACE, document
 
 pytestmark = pytest.mark.cluster

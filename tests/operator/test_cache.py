@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from afd_operator.controller.cache import Cache, Key
-from afd_operator.controller.kinds import POD, PROVISIONING_REQUEST
+from afd_operator.kube.cache import Cache, Key
+from afd_operator.kube.kinds import POD, PROVISIONING_REQUEST
 
 OWNER = {"metadata": {"name": "demo", "namespace": "one", "uid": "owner"}}
 

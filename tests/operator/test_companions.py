@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from afd_operator.controller.kinds import OPTIONAL, WORKLOAD
+from afd_operator.kube.kinds import OPTIONAL, WORKLOAD
 from support.operated import LABEL, NAMESPACE, UNSCHEDULED, until
 
 pytestmark = pytest.mark.cluster

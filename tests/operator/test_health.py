@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from afd_operator.controller import controller
-from afd_operator.controller.kinds import DEPLOYMENT
+from afd_operator.kube.kinds import DEPLOYMENT
 from afd_operator.manifests.defaults import Images
 
 

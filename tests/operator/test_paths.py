@@ -11,9 +11,9 @@ import aiohttp
 import pytest
 
 from afd_operator.api.names import STATUS_PORT
-from afd_operator.controller.cache import Key
 from afd_operator.controller.paths import PATHS
 from afd_operator.controller.poller import Poller, Target
+from afd_operator.kube.cache import Key
 from afd_operator.planner.pods import LinkPaths
 from support.operated import READY, UNSCHEDULED, until
 

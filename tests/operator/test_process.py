@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from afd_operator.controller.client import Client
 from afd_operator.controller.controller import Controller, Scope
-from afd_operator.controller.lease import Candidacy, Election
+from afd_operator.kube.client import Client
+from afd_operator.kube.lease import Candidacy, Election
 from afd_operator.manifests.defaults import Images
 from support.operated import NAMESPACE, UNSCHEDULED, Operator, until
 

@@ -1,6 +1,6 @@
 import asyncio
 
-from afd_operator.controller.queue import WorkQueue
+from afd_operator.kube.queue import WorkQueue
 
 
 async def test_a_key_waits_once_and_never_goes_to_two_workers():

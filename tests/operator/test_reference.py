@@ -9,6 +9,7 @@ from afd_operator.api.crd import fields
 from afd_operator.api.reference import api_reference
 from afd_operator.cli.documents import read_resources
 from afd_operator.controller import metrics
+from afd_operator.kube import client
 from afd_runtime.metrics import AttentionMetrics, ShardMetrics
 
 
@@ -41,7 +42,7 @@ def test_every_example_is_valid(root):
 
 
 def test_the_manual_lists_exactly_the_metrics_that_exist(root):
-    holders = metrics, AttentionMetrics(), ShardMetrics()
+    holders = metrics, client, AttentionMetrics(), ShardMetrics()
     found = (each for holder in holders for each in vars(holder).values())
     families = [f for each in found if isinstance(each, MetricWrapperBase) for f in each.describe()]
     names = {each.name + "_total" * (each.type == "counter") for each in families}

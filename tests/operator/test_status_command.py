@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from afd_operator.cli import main
-from afd_operator.controller.kinds import DEPLOYMENT, EVENT, NODE
+from afd_operator.kube.kinds import DEPLOYMENT, EVENT, NODE
 from support.operated import NAMESPACE, add_node, document, until
 
 pytestmark = pytest.mark.cluster

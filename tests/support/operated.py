@@ -17,7 +17,7 @@ from pathlib import Path
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from afd_operator.controller import kinds
+from afd_operator.kube import kinds
 from afd_sandbox import programs
 from afd_sandbox.control_plane import ControlPlane
 

@@ -10,16 +10,16 @@ from http import HTTPStatus
 
 from afd_operator.api.names import Json
 from afd_operator.controller import kueue, metrics
-from afd_operator.controller.cache import Cache, Key, slim
-from afd_operator.controller.client import Client, Refused, Unanswered
 from afd_operator.controller.events import Events
 from afd_operator.controller.handshakes import HANDSHAKE
-from afd_operator.controller.kinds import NODE, OPTIONAL, POD, REQUIRED, Kind
 from afd_operator.controller.nodes import Cordons
 from afd_operator.controller.paths import PATHS
 from afd_operator.controller.poller import Poller
-from afd_operator.controller.queue import WorkQueue
 from afd_operator.controller.reconcile import Outcome, Reconciliation, Surroundings
+from afd_operator.kube.cache import Cache, Key, slim
+from afd_operator.kube.client import Client, Refused, Unanswered
+from afd_operator.kube.kinds import NODE, OPTIONAL, POD, REQUIRED, Kind
+from afd_operator.kube.queue import WorkQueue
 from afd_operator.manifests.defaults import Images
 
 logger = logging.getLogger(__name__)

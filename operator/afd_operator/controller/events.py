@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 
 from afd_operator.api import names
 from afd_operator.api.names import Json
-from afd_operator.controller.client import Client, Refused, Unanswered
-from afd_operator.controller.kinds import EVENT
+from afd_operator.kube.client import Client, Refused, Unanswered
+from afd_operator.kube.kinds import EVENT
 
 logger = logging.getLogger(__name__)
 

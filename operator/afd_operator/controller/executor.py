@@ -9,10 +9,10 @@ from http import HTTPStatus
 from afd_operator.api.names import Json
 from afd_operator.api.resource import Metadata
 from afd_operator.controller import drift
-from afd_operator.controller.cache import Cache, is_owned
-from afd_operator.controller.client import Client, Refused
 from afd_operator.controller.events import Events
-from afd_operator.controller.kinds import COMPANIONS, DEPLOYMENT, POD, SECRET, Kind, kind_of
+from afd_operator.kube.cache import Cache, is_owned
+from afd_operator.kube.client import Client, Refused
+from afd_operator.kube.kinds import COMPANIONS, DEPLOYMENT, POD, SECRET, Kind, kind_of
 from afd_operator.manifests.secret import link_secret
 from afd_operator.planner.failures import HURRIED_GRACE_SECONDS
 from afd_operator.planner.pods import Trouble

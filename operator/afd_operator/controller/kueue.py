@@ -5,8 +5,8 @@ from http import HTTPStatus
 
 from afd_operator.api.names import Json
 from afd_operator.api.scheduling import KUEUE_GROUP_LABEL
-from afd_operator.controller.client import Client, Refused
-from afd_operator.controller.kinds import WORKLOAD
+from afd_operator.kube.client import Client, Refused
+from afd_operator.kube.kinds import WORKLOAD
 
 _FINALIZER = "kueue.x-k8s.io/managed"
 

@@ -16,7 +16,7 @@ import aiohttp
 from yarl import URL
 
 from afd_operator.api.names import STATUS_PORT
-from afd_operator.controller.cache import Key
+from afd_operator.kube.cache import Key
 
 _TICK_SECONDS = 0.5
 _TIMEOUT_SECONDS = 4

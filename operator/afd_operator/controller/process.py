@@ -11,11 +11,11 @@ from aiohttp import web
 
 from afd_operator.api.names import GROUP
 from afd_operator.controller import metrics
-from afd_operator.controller.client import Client, Refused, Unanswered
 from afd_operator.controller.controller import Controller, Scope
-from afd_operator.controller.kinds import NODE, WATCHED
-from afd_operator.controller.lease import Candidacy, Election
 from afd_operator.controller.watches import watch
+from afd_operator.kube.client import Client, Refused, Unanswered
+from afd_operator.kube.kinds import NODE, WATCHED
+from afd_operator.kube.lease import Candidacy, Election
 from afd_operator.manifests.defaults import Images
 
 logger = logging.getLogger(__name__)

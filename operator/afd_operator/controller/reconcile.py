@@ -13,16 +13,16 @@ from afd_operator.api.resource import AFDDeployment
 from afd_operator.api.schema import InvalidResource
 from afd_operator.api.spec import Rollout, Spec
 from afd_operator.api.topology import Topology
-from afd_operator.controller.cache import Cache, Key
-from afd_operator.controller.client import Client
 from afd_operator.controller.companions import companions_of_pods, is_spent
 from afd_operator.controller.events import Events
 from afd_operator.controller.executor import Executor, together
 from afd_operator.controller.handshakes import suspects
-from afd_operator.controller.kinds import POD, PROVISIONING_REQUEST, REVISION, WORKLOAD
 from afd_operator.controller.nodes import Cordons
 from afd_operator.controller.paths import link_holders
 from afd_operator.controller.poller import Poller, Target
+from afd_operator.kube.cache import Cache, Key
+from afd_operator.kube.client import Client
+from afd_operator.kube.kinds import POD, PROVISIONING_REQUEST, REVISION, WORKLOAD
 from afd_operator.manifests.defaults import Images
 from afd_operator.manifests.gang import scheduling_of
 from afd_operator.manifests.metadata import GROUP_ID_LENGTH

@@ -7,8 +7,8 @@ from typing import Any, cast
 import kopf
 
 from afd_operator.api.names import Json
-from afd_operator.controller.client import Client, load_credentials, needs_proxy
-from afd_operator.controller.kinds import Kind
+from afd_operator.kube.client import Client, load_credentials, needs_proxy
+from afd_operator.kube.kinds import Kind
 
 Observer = Callable[[Kind, str | None, Json], None]
 

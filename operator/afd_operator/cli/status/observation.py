@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 from afd_operator.api.names import DEPLOYMENT_LABEL, KIND, Json
 from afd_operator.cli.status.session import Session, Unavailable
-from afd_operator.controller.kinds import DEPLOYMENT, EVENT, NODE, POD
+from afd_operator.kube.kinds import DEPLOYMENT, EVENT, NODE, POD
 
 
 @dataclass(frozen=True)

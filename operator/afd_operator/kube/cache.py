@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from afd_operator.api.names import DEPLOYMENT_LABEL, Json
-from afd_operator.controller.kinds import DEPLOYMENT, POD, WATCHED, Kind
+from afd_operator.kube.kinds import DEPLOYMENT, POD, WATCHED, Kind
 
 
 class Key(NamedTuple):

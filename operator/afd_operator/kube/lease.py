@@ -15,8 +15,8 @@ from datetime import UTC, datetime
 from http import HTTPStatus
 
 from afd_operator.api.names import Json
-from afd_operator.controller.client import Client, Refused, Unanswered
-from afd_operator.controller.kinds import LEASE
+from afd_operator.kube.client import Client, Refused, Unanswered
+from afd_operator.kube.kinds import LEASE
 
 logger = logging.getLogger(__name__)
 

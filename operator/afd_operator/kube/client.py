@@ -11,11 +11,13 @@ from typing import Any
 import aiohttp
 import yaml
 from kubernetes.aio import client, config
+from prometheus_client import Counter
 from pydantic_core import from_json
 
 from afd_operator.api.names import Json
-from afd_operator.controller import metrics
-from afd_operator.controller.kinds import Kind
+from afd_operator.kube.kinds import Kind
+
+REQUESTS = Counter("afd_operator_api_requests", "Requests other than watches", ["method", "code"])
 
 # Just over the API server's own limit, so a write that times out is no longer under way.
 _TIMEOUT_SECONDS = 65
@@ -122,9 +124,9 @@ class Client:
             )
             content = await response.read()
         except (aiohttp.ClientError, OSError) as error:
-            metrics.REQUESTS.labels(method, "none").inc()
+            REQUESTS.labels(method, "none").inc()
             raise Unanswered(f"{method} {path}: {str(error) or 'timed out'}") from None
-        metrics.REQUESTS.labels(method, response.status).inc()
+        REQUESTS.labels(method, response.status).inc()
         if response.status < HTTPStatus.MULTIPLE_CHOICES:
             return dict(from_json(content))
         message = _message(content) or f"HTTP {response.status}"

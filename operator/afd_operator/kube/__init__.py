@@ -1,0 +1,1 @@
+"""Talking to Kubernetes: the API client, the cache of its objects, a work queue and a Lease."""
