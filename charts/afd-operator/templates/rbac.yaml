@@ -18,6 +18,10 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch, create, delete]
+  # A crashed worker's error is further up in the log than the part that the pod's status holds.
+  - apiGroups: [""]
+    resources: [pods/log]
+    verbs: [get]
   {{- range $group, $resource := dict "" "services" "policy" "poddisruptionbudgets" "networking.k8s.io" "networkpolicies" "autoscaling" "horizontalpodautoscalers" }}
   - apiGroups: [{{ quote $group }}]
     resources: [{{ $resource }}]

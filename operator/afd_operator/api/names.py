@@ -22,6 +22,10 @@ REVISION_LABEL: Final = f"{GROUP}/revision"
 LINK_LABEL: Final = f"{GROUP}/link"
 # "true" on a pod that holds a server and its own set.
 COLOCATED_LABEL: Final = f"{GROUP}/colocated"
+# The group that this pod's group takes over from, on a node that an autoscaler wants to remove.
+REPLACES_LABEL: Final = f"{GROUP}/replaces"
+# On a ControllerRevision: how many link Secrets were lost before the one that its pods use.
+SECRET_GENERATION_LABEL: Final = f"{GROUP}/secret-generation"
 
 GROUP_SIZE_ANNOTATION: Final = f"{GROUP}/group-size"
 # Only in a fixed group: the pod's place among the pods of both roles.

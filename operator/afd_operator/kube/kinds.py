@@ -48,7 +48,7 @@ PROVISIONING_REQUEST = Kind(
     "autoscaling.x-k8s.io/v1",
     "provisioningrequests",
     provider="Cluster Autoscaler's ProvisioningRequest CRD",
-    read=("status",),
+    read=("spec", "status"),
 )
 
 _BUILT_IN = (
