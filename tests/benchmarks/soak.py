@@ -4,33 +4,68 @@ Real links and shard processes run a toy layer, so that every answer is checked 
 """
 
 import argparse
+import contextlib
 import json
 import logging
-import os
+import math
 import random
+import statistics
 import threading
 import time
 
 import psutil
 
+from afd_runtime.link.client import routes
+from afd_runtime.link.server import pace
 from benchmarks.remote import Remote, preload
 from support.children import new_host
 from support.links import (
     LAYERS,
     ON_CPU,
+    ONLY_TCP,
     VARIANTS,
     ToyClient,
     ToyShard,
+    count_handshakes,
     eventually,
     sample,
     with_options,
 )
 
 SETS, SHARDS, SERVERS = 3, 2, 3
-FAULTS = ("kill", "freeze", "drain", "kill a server", "freeze a server")
+FAULTS = (
+    "kill",
+    "freeze",
+    "drain",
+    "kill a server",
+    "freeze a server",
+    "slow",
+    "restart a colocated shard",
+)
+RANKS = (8, 24, 48, 96)
+SLOW_SECONDS = 0.03
+"""About a hundred times the toy layer's batch."""
 
 
 class Shard(ToyShard):
+    def __init__(self, afd, index, host):
+        logging.disable(logging.WARNING)
+        # A shard that was slow is tried again within the run.
+        pace.FORGOTTEN_AFTER_SECONDS = 3
+        self._delay = 0
+        super().__init__(afd | {"ffn_set": host}, index, host, before=self._wait)
+
+    def _wait(self, *_):
+        if self._delay:
+            time.sleep(self._delay)
+
+    def slow_until_left(self):
+        """The seconds until all its clients have gone."""
+        began, self._delay = time.monotonic(), SLOW_SECONDS
+        eventually(lambda: not self.links, 60)
+        self._delay = 0
+        return time.monotonic() - began
+
     def stop(self):
         self.server.drain(20)
         self.thread.join()
@@ -56,6 +91,9 @@ class Server:
             self._longest = max(self._longest, time.monotonic() - began)
             self._calls += 1
             time.sleep(1e-3)
+
+    def wait_for_host(self, shard, host):
+        eventually(lambda: self._client.host(shard) == host, 60)
 
     def rest(self):
         self._resting = True
@@ -83,29 +121,43 @@ def _family(remote):
 
 
 class Soak:
-    def __init__(self, afd, seed):
+    def __init__(self, afd, seed, environment):
+        self._environment = environment
+        self.leaving_seconds = []
         self._afd = with_options(afd, link_timeout_seconds=1) | {"ffn_expert_parallel": SHARDS}
         self._pick = random.Random(seed)
         self._hosts = [new_host() for _ in range(SETS)]
         self._shards = {
             (host, i): self._shard(host, i) for host in self._hosts for i in range(SHARDS)
         }
-        self._servers = [self._server() for _ in range(SERVERS)]
+        self._servers = [self._server(index) for index in range(SERVERS)]
         # These two are never struck, so that a leak in either role would add up.
         self.veterans = {"attention": self._servers[0], "ffn": self._shards[self._hosts[0], 0]}
 
     def _shard(self, host, index):
-        return Remote(Shard, self._afd, index, host)
+        return Remote(Shard, self._afd, index, host, environment=self._environment)
 
-    def _server(self):
-        return Remote(Server, self._afd, self._hosts, self._pick.randrange(2**31))
+    def _server(self, index):
+        """The last is colocated with the last set."""
+        afd, own = self._afd, self._hosts[-1]
+        if index == SERVERS - 1:
+            afd = afd | {"colocated": True, "bind_host": own, "ffn_set": own}
+        seed = self._pick.randrange(2**31)
+        return Remote(Server, afd, self._hosts, seed, environment=self._environment)
 
     def strike(self):
         """The fault, the first server's calls so far, and the spared servers' longest call."""
         fault, struck = self._pick.choice(FAULTS), None
         if fault.endswith("a server"):
             struck = self._pick.randrange(1, SERVERS)
-            self._servers[struck] = self._hit(fault, self._servers[struck], self._server)
+            victim = self._servers[struck]
+            self._servers[struck] = self._hit(fault, victim, lambda: self._server(struck))
+        elif fault == "restart a colocated shard":
+            host, index = key = self._hosts[-1], self._pick.randrange(SHARDS)
+            self._servers[-1].call("wait_for_host", index, host)
+            self._shards[key] = self._hit(fault, self._shards[key], lambda: self._shard(*key))
+            self._shards[key].result()
+            self._servers[-1].call("wait_for_host", index, host)
         else:
             used = [
                 key
@@ -124,6 +176,9 @@ class Soak:
             time.sleep(self._pick.uniform(0.1, 1.6))
             for process in frozen:
                 process.resume()
+            return victim
+        if fault == "slow":
+            self.leaving_seconds.append(victim.call("slow_until_left"))
             return victim
         if fault == "drain":
             victim.call("stop")
@@ -162,8 +217,8 @@ class Soak:
             remote.close()
 
 
-def measure(afd, faults, seed):
-    soak = Soak(afd, seed)
+def measure(afd, faults, seed, environment):
+    soak = Soak(afd, seed, environment)
     try:
         soak.progress()
         pauses, usage = dict.fromkeys(FAULTS, 0.0), {}
@@ -172,22 +227,63 @@ def measure(afd, faults, seed):
             pauses[fault] = round(max(pauses[fault], pause), 3)
             if number % (faults // 4) == 0:
                 usage[f"after {number}"] = soak.usage()
-        return {"calls": calls, "longest pause s": pauses, **usage, "idle cores": soak.idle_cores()}
+        leaving = round(statistics.median(soak.leaving_seconds or [math.nan]), 2)
+        return {
+            "calls": calls,
+            "longest pause s": pauses,
+            "median s to leave a slow shard": leaving,
+            **usage,
+            "idle cores": soak.idle_cores(),
+        }
     finally:
         soak.close()
+
+
+class Crowd:
+    """Many ranks in one process, all on one shard, beside a spare that they have not moved to."""
+
+    def handshakes_after_a_loss(self, afd, count):
+        logging.disable(logging.WARNING)
+        # They would otherwise spread over both shards before the loss.
+        routes.better = lambda *_: None
+        hosts = [new_host(), new_host()]
+        lost = ToyShard(afd, host=hosts[0])
+        ranks = [ToyClient(afd, hosts, seed).linked() for seed in range(count)]
+        spare = ToyShard(afd, host=hosts[1])
+        handshakes = count_handshakes(spare)
+        eventually(lambda: all(len(rank.routes._peers.live(0)) == 2 for rank in ranks))
+        lost.close()
+        eventually(lambda: all(rank.host() == spare.host for rank in ranks), 120)
+        for rank in ranks:
+            rank.step()
+        return len(handshakes)
+
+
+def count_for_each_size(afd, environment):
+    counts = {}
+    for count in RANKS:
+        with contextlib.closing(Remote(Crowd, environment=environment)) as crowd:
+            counts[count] = crowd.call("handshakes_after_a_loss", afd, count)
+    return counts
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--connectors", nargs="+", choices=ON_CPU, default=ON_CPU)
-    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--only", choices=["faults", "handshakes"])
+    parser.add_argument("--faults", type=int, default=400, help="for each connector")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    # As between machines with no RDMA. Shared memory would never have a transfer in flight.
-    os.environ.setdefault("UCX_TLS", "tcp,cuda_copy")
     preload("support.links", "psutil")
     for name in args.connectors:
-        print(name, json.dumps(measure(VARIANTS[name], args.faults, args.seed)), flush=True)
+        # As between machines with no RDMA. Shared memory would never have a transfer in flight.
+        environment = ONLY_TCP if name == "mailbox-nixl" else {}
+        if args.only != "faults":
+            counts = count_for_each_size(VARIANTS[name], environment)
+            print(name, "handshakes after a loss, by ranks:", counts, flush=True)
+        if args.only != "handshakes":
+            results = measure(VARIANTS[name], args.faults, args.seed, environment)
+            print(name, json.dumps(results), flush=True)
 
 
 if __name__ == "__main__":

@@ -24,10 +24,13 @@ def test_a_different_model_is_refused_with_both_values(own, key, value):
 def test_a_shard_that_fits_no_server_is_not_ready(own):
     shard = own(ToyShard({}))
     refusal(own(ToyClient({}, shard.host, secret="a guess", fingerprint={"model": "other"})))
-    eventually(lambda: shard.server.health().not_ready is None)
+    assert "handshake refused: AFD_LINK_SECRET differs" in shard.server.health().not_ready
     refusal(own(ToyClient({}, shard.host, fingerprint=FINGERPRINT | {"model": "other"})))
     assert "handshake refused: model is 'other'" in shard.server.health().not_ready
     own(ToyClient({}, shard.host)).linked()
+    eventually(lambda: shard.server.health().not_ready is None)
+    # Beside a real server, one with another secret is a stranger.
+    refusal(own(ToyClient({}, shard.host, secret="a guess")))
     assert shard.server.health().not_ready is None
 
 

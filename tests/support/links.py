@@ -33,6 +33,8 @@ os.environ["UCX_NET_DEVICES"] = "lo"
 
 WIDTH = 24
 LAYERS = 5
+POISON_ROWS = 13
+"""A shard in a process of its own dies of a call with this many rows, and of no other."""
 LAYOUT = RowLayout((Field("hidden", torch.float32, WIDTH), Field("ids", torch.int32, 1, (0, 9))))
 VARIANTS = {
     **{name: {"connector": name} for name in CONNECTORS if name != "mailbox"},
@@ -185,6 +187,19 @@ class ToyClient:
         self.routes.stop()
 
 
+def count_handshakes(shard):
+    """A list that gains an item for each request of a link, admitted or not, from now on."""
+    listener, asked = shard.server._listener, []
+    admit = listener._admit
+
+    def count_and_admit(wire, visitor):
+        asked.extend(filter(None, [visitor.hello.attach]))
+        admit(wire, visitor)
+
+    listener._admit = count_and_admit
+    return asked
+
+
 def with_options(afd, **options):
     return afd | {"connector_extra_config": afd.get("connector_extra_config", {}) | options}
 
@@ -196,6 +211,14 @@ def limited(**changes):
 if __name__ == "__main__":
     afd, host, device = json.loads(sys.argv[1])
     shard = ToyShard(afd, host=host, device=device)
+    execute = shard.server._execute
+
+    def die_of_poison(batch):
+        if any(piece.call.rows == POISON_ROWS for piece in batch):
+            os._exit(os.EX_SOFTWARE)
+        execute(batch)
+
+    shard.server._execute = die_of_poison
     signal.signal(signal.SIGTERM, lambda *_: shard.server.drain(shard.end.config.drain_seconds))
     shard.thread.join()
     os._exit(0)

@@ -2,7 +2,7 @@
 
 from afd_runtime.config import ConfigError
 from support.children import new_host
-from support.engines import ATTENTION, ENGINE
+from support.engines import ATTENTION, ENGINE, shard_config
 from support.links import eventually
 from support.servers import request
 
@@ -29,6 +29,25 @@ def configure_each(model, role, settings):
         except ConfigError as error:
             errors.append(str(error))
     return errors
+
+
+def identity_of_shard(name, cache):
+    """Of a shard that loads a hub's model from the cache, after the hub has answered 429."""
+    from huggingface_hub import constants
+    from vllm.config import model, set_current_vllm_config
+    from vllm.engine import arg_utils
+
+    from afd_runtime.ffn.shard import load_shard
+
+    constants.HF_HUB_CACHE = str(cache)
+    # vLLM swallows that error and goes on with the branch's name. Only offline, as the tests are,
+    # does it put the cache's folder in place of the model's name.
+    model.resolve_revision = lambda _name, revision, _token: revision
+    arg_utils.get_model_path = lambda name, _revision: name
+    vllm_config, config = shard_config(name, {}, **ENGINE)
+    with set_current_vllm_config(vllm_config):
+        identity = load_shard(vllm_config, config, 0).end.identity
+    return identity.fingerprint, identity.digests
 
 
 def link_trouble(model, host, **engine):

@@ -48,6 +48,7 @@ class AFDConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields
     compute_gate_on_attention: bool = False
     async_dispatch: bool = False
     failover_seconds: Span = 600
+    unready_after_seconds: Span | None = None
     drain_seconds: Span = 20
     microbatches: Literal[1, 2] = 1
     options: Options = msgspec.field(default_factory=Options, name="connector_extra_config")

@@ -90,6 +90,8 @@ def adjust_arguments(args: Any, config: AFDConfig) -> None:
         raise ConfigError(f"afd.connector: {config.connector} cannot run on {device}; use {usable}")
     # The other strategies read whole files, and so the other role's weights.
     args.safetensors_load_strategy = args.safetensors_load_strategy or "lazy"
+    # Both roles must see every tensor go by, or their digests of the checkpoint would differ.
+    args.enable_ep_weight_filter = False
     if config.role == "ffn":
         # A shard records its own graphs, unless the user wants none.
         args.additional_config = {EAGER_KEY: args.enforce_eager, **args.additional_config}

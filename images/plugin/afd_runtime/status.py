@@ -4,20 +4,26 @@ A pod holds several rank processes and one status port. Each rank reports on a l
 the first to start also serves HTTP for all of them.
 """
 
+import contextlib
 import errno
 import socket
+import threading
+import time
 from collections.abc import Callable, Iterable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import Any
 
 import msgspec
 from prometheus_client import CollectorRegistry, Metric, generate_latest
 
 from afd_runtime.config import AFDConfig, ConfigError
 from afd_runtime.net import listen
-from afd_runtime.threads import spawn
+from afd_runtime.threads import death, spawn_vital
 
 REPORT_TIMEOUT_SECONDS = 3
+MAX_CONNECTIONS = 64
+_RETRY_SECONDS = 0.05
 _TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -65,9 +71,9 @@ def serve_status(
     listener = socket.socket(socket.AF_UNIX)
     if _bind_first_free(listener, addresses) == addresses[0]:
         server = _StatusServer(listen(config.bind_host, config.status_port), addresses)
-        spawn("status", server.serve_forever, 3600)
+        spawn_vital("status", server.serve_forever, 3600)
     listener.listen()
-    spawn("report", _report_forever, listener, rank, health, registry, paths)
+    spawn_vital("report", _report_forever, listener, rank, health, registry, paths)
 
 
 def _bind_first_free(listener: socket.socket, addresses: list[str]) -> str:
@@ -89,7 +95,11 @@ def _report_forever(
     paths: Callable[[], list[LinkPath]],
 ) -> None:
     while True:
-        connection, _ = listener.accept()
+        try:
+            connection, _ = listener.accept()
+        except OSError:
+            time.sleep(_RETRY_SECONDS)  # The process is out of descriptors for now.
+            continue
         families = [
             _Family(
                 family.name,
@@ -104,10 +114,12 @@ def _report_forever(
             for family in registry.collect()
         ]
         links = [msgspec.structs.replace(link, rank=rank) for link in paths()]
+        state = health()
+        state.not_alive = state.not_alive or death()
         with connection:
             connection.settimeout(REPORT_TIMEOUT_SECONDS)
             try:
-                connection.sendall(msgspec.msgpack.encode(_Report(health(), families, links)))
+                connection.sendall(msgspec.msgpack.encode(_Report(state, families, links)))
             except OSError:
                 continue  # The asker gave up.
 
@@ -144,6 +156,23 @@ class _StatusServer(ThreadingHTTPServer):
         self.socket.close()
         self.socket = listener
         self.addresses = addresses
+        self._lock = threading.Lock()
+        self._oldest_first: dict[socket.socket, None] = {}
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        """At the limit the oldest connection goes, so that idle ones cannot keep a probe out."""
+        with self._lock:
+            self._oldest_first[request] = None
+            if len(self._oldest_first) > MAX_CONNECTIONS:
+                del self._oldest_first[oldest := next(iter(self._oldest_first))]
+                with contextlib.suppress(OSError):
+                    oldest.shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
+
+    def shutdown_request(self, request: Any) -> None:
+        with self._lock:
+            self._oldest_first.pop(request, None)
+        super().shutdown_request(request)
 
 
 class _Handler(BaseHTTPRequestHandler):

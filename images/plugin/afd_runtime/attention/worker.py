@@ -1,5 +1,6 @@
 """Extends whichever worker vLLM chose: it loads attention's share and keeps the links."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -20,7 +21,7 @@ from afd_runtime.log import logger
 from afd_runtime.metrics import AttentionMetrics
 from afd_runtime.split.ownership import Share
 from afd_runtime.status import Health, serve_status
-from afd_runtime.threads import spawn
+from afd_runtime.threads import death, spawn_vital
 
 WATCH_SECONDS = 1.0
 # Lets a waiting call fail first, which tells its clients why.
@@ -58,15 +59,18 @@ class AttentionWorker(_VllmWorker):  # type: ignore[misc]
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         # Not sooner: a platform patches vLLM's layers while its worker starts.
         from afd_runtime.attention.model import attention_model
-        from afd_runtime.split.endpoint import endpoint_of
+        from afd_runtime.split.endpoint import add_loaded_weights, endpoint_of
         from afd_runtime.split.model import Skeleton, parameter_bytes, splitting
+
+        after_loading = contextlib.ExitStack()
 
         def finish(skeleton: Skeleton) -> nn.Module:
             end = endpoint_of(skeleton, self.device, self.afd_rank)
+            after_loading.callback(add_loaded_weights, end.identity, skeleton.checkpoint)
             self.afd_exchange = CONNECTORS[end.config.connector].exchange(end, self.afd_metrics)
             return attention_model(skeleton, self._afd_rank_of_server(), self.device)
 
-        with splitting(Share(self.afd_config), self.device, finish):
+        with after_loading, splitting(Share(self.afd_config), self.device, finish):
             super().load_model(*args, **kwargs)
         if not hasattr(self, "afd_exchange"):
             load_format = self.vllm_config.load_config.load_format
@@ -101,7 +105,7 @@ class AttentionWorker(_VllmWorker):  # type: ignore[misc]
             self.afd_metrics.registry,
             self.afd_exchange.paths,
         )
-        spawn("watchdog", self._afd_exit_when_expired)
+        spawn_vital("watchdog", self._afd_exit_when_expired)
         return result
 
     def execute_model(self, scheduler_output: Any) -> Any:
@@ -115,7 +119,8 @@ class AttentionWorker(_VllmWorker):  # type: ignore[misc]
         super().execute_dummy_batch()
 
     def _afd_exit_when_expired(self) -> None:
-        while (reason := self.afd_exchange.routes.expired()) is None:
+        """The kubelet asks vLLM whether this pod is alive, so only an exit gets it restarted."""
+        while not (reason := death() or self.afd_exchange.routes.expired()):
             time.sleep(WATCH_SECONDS)
         logger.error("Exiting: %s", reason)
         time.sleep(EXIT_DELAY_SECONDS)

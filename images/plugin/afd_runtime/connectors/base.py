@@ -12,7 +12,7 @@ from afd_runtime.link.protocol.framing import Wire
 from afd_runtime.link.protocol.handshake import Identity
 from afd_runtime.link.protocol.limits import Limits
 from afd_runtime.link.protocol.rows import CallPlan
-from afd_runtime.link.server.batches import Batch, Waiting
+from afd_runtime.link.server.batches import Batch, Client, Waiting
 from afd_runtime.status import LinkPath
 
 Values = Mapping[str, torch.Tensor]
@@ -64,14 +64,20 @@ class Exchange(Protocol):
 class Intake(Protocol):
     """A shard's end."""
 
-    def serve(self, wire: Wire, slot: int) -> None:
-        """Take one client's calls until its connection ends. Runs in that connection's thread."""
+    def serve(self, wire: Wire, client: Client, linked: Callable[[], None]) -> None:
+        """Take one client's calls until its connection ends. Runs in that connection's thread.
+
+        It calls `linked` once the connection could carry a call.
+        """
 
     def collect(self, seconds: float) -> list[Waiting]:
         """The calls that have arrived, waiting up to `seconds` for the first."""
 
     def execute(self, batch: Batch) -> None:
-        """Compute a batch, and answer the calls that it completes."""
+        """Compute a batch, and answer the calls that it completes.
+
+        Before each answer, it has the client report that it is no longer computing alone.
+        """
 
     def close(self) -> None:
         """The shard's loop has ended."""

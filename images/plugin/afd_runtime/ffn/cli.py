@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 from multiprocessing.connection import wait
@@ -14,6 +15,9 @@ from afd_runtime.threads import spawn
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     _exit_at_once_on_signals()
+    # Each client takes two connections or more, and the usual soft limit is 1,024 files.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
         _, config, local_rank = _parse(argv)
     except ConfigError as error:

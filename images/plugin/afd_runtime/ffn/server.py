@@ -8,8 +8,9 @@ import torch
 from afd_runtime.connectors.base import Compute, Endpoint, Work
 from afd_runtime.connectors.registry import CONNECTORS
 from afd_runtime.ffn.scheduler import Policy, Scheduler
-from afd_runtime.link.server.batches import Batch
+from afd_runtime.link.server.batches import Batch, Piece, Waiting
 from afd_runtime.link.server.listener import Listener
+from afd_runtime.link.server.pace import PaceMeter
 from afd_runtime.log import logger
 from afd_runtime.metrics import ShardMetrics
 from afd_runtime.status import Health
@@ -34,8 +35,17 @@ class ShardServer:
         self._scheduler = Scheduler(end.plan.layers_of(shard), policy)
         work = Work(compute, policy.max_batch_rows, use_graphs)
         self._intake = CONNECTORS[end.config.connector].intake(end, shard, work)
+        self._max_batch_rows = policy.max_batch_rows
+        self._pace = PaceMeter()
         self._listener = Listener(
-            listener, shard, end.identity, end.limits, self._intake.serve, self._hung, metrics
+            listener,
+            shard,
+            end.identity,
+            end.limits,
+            self._intake.serve,
+            self._hung,
+            self._pace,
+            metrics,
         )
         self._turn_began: float | None = None
         self._stop_at: float | None = None
@@ -66,20 +76,31 @@ class ShardServer:
     def _turn(self, wait: float) -> float:
         self._turn_began = time.perf_counter() + wait
         for call in self._intake.collect(wait):
-            self._scheduler.add(call)
+            if call.client.witness:
+                self._execute_alone(call)
+            else:
+                self._scheduler.add(call)
         decision = self._scheduler.next(time.perf_counter())
         if isinstance(decision, list):
             self._execute(decision)
             return 0
         return IDLE_SECONDS if decision is None else decision
 
+    def _execute_alone(self, call: Waiting) -> None:
+        """No other call runs meanwhile, so that a crash can be put down to this one."""
+        call.client.report_alone(is_computing=True)
+        for start in range(0, call.rows, self._max_batch_rows):
+            if not call.client.gone:
+                self._execute([Piece(call, start, min(start + self._max_batch_rows, call.rows))])
+
     def _execute(self, batch: Batch) -> None:
-        began = time.perf_counter()
+        self._pace.is_computing, began = True, time.perf_counter()
         self._intake.execute(batch)
-        now = time.perf_counter()
+        now, rows = time.perf_counter(), sum(piece.rows for piece in batch)
         self._scheduler.finished(batch, began, now)
+        self._pace.record(rows, now - began, now)
         self._metrics.busy_seconds.inc(now - began)
-        self._metrics.batch_rows.observe(sum(piece.rows for piece in batch))
+        self._metrics.batch_rows.observe(rows)
         self._metrics.batch_clients.observe(len(batch))
         for piece in batch:
             if piece.is_last:

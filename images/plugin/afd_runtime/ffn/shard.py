@@ -40,7 +40,7 @@ def load_shard(vllm_config: Any, config: AFDConfig, local_rank: int) -> Shard:
     from vllm.model_executor.model_loader import get_model
 
     from afd_runtime.ffn.model import ShardModel
-    from afd_runtime.split.endpoint import endpoint_of
+    from afd_runtime.split.endpoint import add_loaded_weights, endpoint_of
     from afd_runtime.split.model import parameter_bytes, splitting
 
     index = config.ffn_pod_index * config.shards_per_pod + local_rank
@@ -52,6 +52,7 @@ def load_shard(vllm_config: Any, config: AFDConfig, local_rank: int) -> Shard:
     slice_rows = min(options.slice_rows or platform.slice_rows, max_rows)
     policy = Policy(options.merge, options.max_linger_ms / 1000, slice_rows, max_rows)
     end = endpoint_of(model.skeleton, device, index)
+    add_loaded_weights(end.identity, model.skeleton.checkpoint)
     use_graphs = device.type == "cuda" and not vllm_config.additional_config[EAGER_KEY]
     shard = Shard(index, model, end, policy, parameter_bytes(model), use_graphs)
     if not use_graphs:

@@ -8,6 +8,7 @@ from afd_runtime.config import link_secret
 from afd_runtime.connectors.base import Endpoint
 from afd_runtime.connectors.registry import CONNECTORS
 from afd_runtime.link.protocol.handshake import Identity
+from afd_runtime.split.checkpoint import Checkpoint
 from afd_runtime.split.fingerprint import fingerprint
 from afd_runtime.split.model import Skeleton
 
@@ -18,3 +19,11 @@ def endpoint_of(skeleton: Skeleton, device: torch.device, rank: int) -> Endpoint
     facts = fingerprint(skeleton.vllm_config, config, skeleton.plan)
     identity = Identity(name, facts, link_secret(), CONNECTORS[config.connector].protocol_version)
     return Endpoint(config, identity, skeleton.plan, device)
+
+
+def add_loaded_weights(identity: Identity, checkpoint: Checkpoint) -> None:
+    """Attention needs its endpoint before any weight is read, and links only after all are."""
+    if checkpoint.commit:
+        identity.fingerprint["checkpoint"] = checkpoint.commit
+    if checkpoint.digest:
+        identity.digests["the digest of the tensors"] = checkpoint.digest

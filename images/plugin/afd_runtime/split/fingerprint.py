@@ -7,8 +7,8 @@ from typing import Any
 
 from afd_runtime.config import AFDConfig
 from afd_runtime.link.protocol.rows import CallPlan
+from afd_runtime.split.checkpoint import SNAPSHOT
 
-_SNAPSHOT = re.compile(r"/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/?$")
 _FFN_SETTING = re.compile(
     r"expert|moe_|^hidden_(size|act)|intermediate|route[dr]_(scal|dtype)|top_?k_(group|method|prob)"
     r"|n_group|scoring|num_hidden_layers|dense|swiglu|hash_layers|mlp_"
@@ -43,7 +43,7 @@ def fingerprint(vllm_config: Any, config: AFDConfig, plan: CallPlan) -> dict[str
 def identify(model: str, revision: object) -> tuple[str, str]:
     """The model's name, and its commit or a digest of its files."""
     # Offline, vLLM replaces a hub name by its folder in the cache.
-    if snapshot := _SNAPSHOT.search(model):
+    if snapshot := SNAPSHOT.search(model):
         return snapshot["name"].replace("--", "/"), snapshot["commit"]
     if Path(model).exists():
         return model.rstrip("/"), _digest(Path(model))
@@ -51,7 +51,7 @@ def identify(model: str, revision: object) -> tuple[str, str]:
 
 
 def _digest(checkpoint: Path) -> str:
-    """Samples tell two trainings apart, and take no time even for a terabyte."""
+    """A few samples of each file. It is all that older images compare; see checkpoint.py."""
     digest = hashlib.sha256()
     for path in sorted(checkpoint.iterdir()) if checkpoint.is_dir() else [checkpoint]:
         if path.suffix in _WEIGHT_SUFFIXES and path.is_file():

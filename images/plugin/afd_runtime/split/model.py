@@ -16,6 +16,7 @@ from afd_runtime import platforms
 from afd_runtime.config import ConfigError
 from afd_runtime.link.protocol.rows import CallPlan
 from afd_runtime.split.blocks import Block, find_blocks, plan_calls
+from afd_runtime.split.checkpoint import Checkpoint
 from afd_runtime.split.ownership import Location, Part, Share, locate
 from afd_runtime.split.placement import META, as_rank_of_set, building
 from afd_runtime.split.refusals import check_model, check_settings
@@ -32,6 +33,7 @@ class Skeleton:
     plan: CallPlan
     share: Share
     vllm_config: VllmConfig
+    checkpoint: Checkpoint
 
 
 def splitting(share: Share, device: torch.device, finish: Callable[[Skeleton], nn.Module]) -> Any:
@@ -48,9 +50,11 @@ def splitting(share: Share, device: torch.device, finish: Callable[[Skeleton], n
         check_model(model, blocks, share, vllm_config)
         if share.shard is not None:
             _free_attention(model)
-        _load_only(model, _held_parts(blocks, share), share)
+        checkpoint = Checkpoint()
+        checkpoint.watch(loader)
+        _load_only(model, _held_parts(blocks, share), share, checkpoint)
         plan = plan_calls(blocks, share.config, vllm_config)
-        result = finish(Skeleton(model, blocks, plan, share, vllm_config))
+        result = finish(Skeleton(model, blocks, plan, share, vllm_config, checkpoint))
         for block in blocks:
             if block.runner is not None:
                 platform.adapt_experts(block.runner, share.config)
@@ -89,13 +93,14 @@ def _held_parts(blocks: list[Block], share: Share) -> set[Location]:
     return held
 
 
-def _load_only(model: Any, expected: set[Location], share: Share) -> None:
-    """Checkpoints are mapped, not read, so a tensor that is passed over costs nothing."""
+def _load_only(model: Any, expected: set[Location], share: Share, checkpoint: Checkpoint) -> None:
+    """Checkpoints are mapped, not read, so a tensor that is passed over costs only its sample."""
     load = model.load_weights
 
     def own(weights: Weights) -> Iterator[tuple[str, torch.Tensor]]:
         missing: set[Location | None] = set(expected)
         for name, tensor in weights:
+            checkpoint.sample(name, tensor)
             if share.holds(name):
                 missing.discard(locate(name))
                 yield name, tensor

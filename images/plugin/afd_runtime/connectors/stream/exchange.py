@@ -8,9 +8,9 @@ import torch
 
 from afd_runtime.connectors.base import Endpoint, Finish, Values
 from afd_runtime.connectors.stream.carrier import Carrier, OpenCarrier
-from afd_runtime.link.client.routes import Link, Routes
+from afd_runtime.link.client.routes import FatalCallError, Link, Routes
 from afd_runtime.link.protocol.framing import LinkError, Wire
-from afd_runtime.link.protocol.messages import Answer, Call
+from afd_runtime.link.protocol.messages import Alone, Answer, Call
 from afd_runtime.metrics import AttentionMetrics
 from afd_runtime.status import LinkPath
 
@@ -24,6 +24,7 @@ class _Request:
     positions: torch.Tensor | None
     link: Link[Carrier] | None = None
     deadline: float | None = None
+    was_resent: bool = False
 
 
 class StreamExchange:
@@ -92,6 +93,7 @@ class StreamExchange:
                     raise self.routes.failure(request.shard)
             if request.link is not None:
                 self._metrics.resends.inc()
+                request.was_resent = True
             request.link = link
             carrier = link.channels[request.slot]
             try:
@@ -107,8 +109,10 @@ class StreamExchange:
         while True:
             assert request.link is not None
             carrier = request.link.channels[request.slot]
+            is_alone = False
             try:
-                answer = carrier.wire.receive(Answer)
+                while isinstance(answer := carrier.wire.receive_either(Answer, Alone), Alone):
+                    is_alone = answer.is_computing
                 if answer != Answer(request.call.sequence, request.call.rows):
                     raise LinkError(f"{answer} does not belong to {request.call}")
                 # A new buffer for each try: an abandoned receive may still write to its own.
@@ -117,4 +121,7 @@ class StreamExchange:
                 return part
             except LinkError as error:
                 self.routes[request.shard].report(request.link, error)
+                if is_alone and request.was_resent:
+                    self.routes.give_up(FatalCallError(request.shard, request.call.layer))
+                    self.routes.check()
                 self._send(request)

@@ -94,7 +94,10 @@ class GroupCarrier:
         self._seconds = end.config.options.call_timeout_seconds
         self._group: Any = None
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        spawn(backend.name, self._work)
+        try:
+            spawn(backend.name, self._work)
+        except OSError as error:
+            raise LinkError(str(error)) from None
         try:
             self._run(self._join, backend.setup_seconds)
         except LinkError:

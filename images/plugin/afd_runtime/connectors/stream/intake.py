@@ -4,6 +4,7 @@ import contextlib
 import queue
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -34,9 +35,9 @@ class StreamIntake:
         self._arrivals: queue.SimpleQueue[_StreamCall] = queue.SimpleQueue()
         self._budget = Budget(end.limits.queued_bytes)
 
-    def serve(self, wire: Wire, slot: int) -> None:
+    def serve(self, wire: Wire, client: Client, linked: Callable[[], None]) -> None:
         carrier = self._open_carrier(wire, self._end)
-        client = Client(slot)
+        linked()
         try:
             while True:
                 wire.readable(None)
@@ -82,6 +83,7 @@ class StreamIntake:
         for call, piece, part in zip(calls, batch, parts, strict=True):
             call.parts.append(part)
             if piece.is_last:
+                call.client.report_alone(is_computing=False)
                 call.done.set()
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """Attention's view of the shards: it finds them by name and watches each one's heartbeat."""
 
+import contextlib
 import socket
 import threading
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from afd_runtime.link.protocol.framing import LinkError, RefusedError, Wire
 from afd_runtime.link.protocol.handshake import Identity, introduce
 from afd_runtime.link.protocol.messages import Ping, Status
 from afd_runtime.log import logger
-from afd_runtime.threads import spawn
+from afd_runtime.threads import spawn_vital
 
 Address = tuple[str, int]
 
@@ -52,7 +53,7 @@ class Peers:
         self.changed = [threading.Event() for _ in range(config.shards)]
 
     def start(self) -> None:
-        spawn("resolve", self._resolve_forever)
+        spawn_vital("resolve", self._resolve_forever)
 
     def stop(self) -> None:
         self._stopped.set()
@@ -85,8 +86,9 @@ class Peers:
             with self._lock:
                 self._addresses = found = found - self._aliases
                 for address in found - self._watched:
-                    self._watched.add(address)
-                    spawn("watch", self._watch, address)
+                    with contextlib.suppress(OSError):  # The next round tries again.
+                        spawn_vital("watch", self._watch, address)
+                        self._watched.add(address)
             if self._stopped.wait(RESOLVE_SECONDS):
                 return
 

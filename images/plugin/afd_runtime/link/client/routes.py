@@ -9,21 +9,33 @@ from typing import Generic, Protocol, TypeVar
 
 from afd_runtime.config import AFDConfig
 from afd_runtime.link.client.discovery import Peer, Peers
+from afd_runtime.link.client.preference import Paces, better, refuge, soundest
 from afd_runtime.link.protocol.framing import LinkError, Wire
 from afd_runtime.link.protocol.handshake import Identity, introduce
 from afd_runtime.link.protocol.messages import Attach
 from afd_runtime.log import logger
 from afd_runtime.metrics import AttentionMetrics
-from afd_runtime.threads import spawn
+from afd_runtime.threads import spawn_vital
 
 REBALANCE_SECONDS = (0.5, 3.0)
 """Each client looks at a random moment in this range, so that few move at once."""
 CHECK_SECONDS = 0.25
 SHUN_SECONDS = 1.0
+_ANY_NUMBER = 2**61
 
 
 class FailoverError(RuntimeError):
     """A call has no sound answer, and will get none: as a rule, failover_seconds have passed."""
+
+
+class FatalCallError(FailoverError):
+    """The call was out when one shard was lost, and a second was lost while it ran only that."""
+
+    def __init__(self, shard: int, layer: int) -> None:
+        super().__init__(
+            f"a call for layer {layer} has crashed or hung two copies of shard {shard}, "
+            "so it is sent to no other; their logs have the cause"
+        )
 
 
 class Channel(Protocol):
@@ -70,15 +82,15 @@ class Route(Generic[C]):
         self.link: Link[C] | None = None
         self.lost_at: float | None = None
         self.last_error = ""
-        # A colocated pod must not turn ready on another pod's shards. An update would then delete
-        # that pod, and a pod whose own shards cannot start would look sound.
-        self.awaits_own_shard = config.colocated
+        self.has_linked = False
+        self._paces = Paces()
+        self._links_of_lost_peer = 0
         label = str(shard)
         metrics.link_up.labels(label).set_function(lambda: self.link is not None)
         metrics.candidates.labels(label).set_function(lambda: len(peers.live(shard)))
 
     def start(self) -> None:
-        spawn("route", self._keep_linked)
+        spawn_vital("route", self._keep_linked)
 
     def stop(self) -> None:
         self._stopped = True
@@ -104,46 +116,60 @@ class Route(Generic[C]):
             self._wake.clear()
             now = time.monotonic()
             if self.link and (self.link.broken or not self.link.peer.alive):
+                self._links_of_lost_peer = self.link.peer.status.links
                 self._shun(self.link.peer)
                 self._switch(None)
             may_rebalance = now >= next_look
             if may_rebalance:
                 next_look = now + random.uniform(*REBALANCE_SECONDS)
-            if peer := self._better_peer(may_rebalance):
-                self._try(peer)
+            if move := self._next_move(may_rebalance):
+                self._try(*move)
             else:
                 self._wake.wait(CHECK_SECONDS)
         self._switch(None)
 
-    def _better_peer(self, may_rebalance: bool) -> Peer | None:
+    @property
+    def awaits_own_shard(self) -> bool:
+        """A colocated pod must not turn ready on another pod's shards.
+
+        An update would then delete that pod, and a pod whose shards cannot start would look sound.
+        """
+        return self._config.colocated and not self.has_linked
+
+    def _next_move(self, may_rebalance: bool) -> tuple[Peer, bool] | None:
+        """A shard to link to, and whether that is by choice, so that the shard may decline."""
         now = time.monotonic()
         self._shunned_until = {p: until for p, until in self._shunned_until.items() if until > now}
+        live = [peer for peer in self._peers.live(self.shard) if peer.alive]
+        for peer in live:
+            self._paces.learn(peer.status.pace)
+        current = self.link.peer if self.link else None
         usable = [
             peer
-            for peer in self._peers.live(self.shard)
-            if peer.alive and peer not in self._shunned_until
+            for peer in live
+            if (peer is current or peer not in self._shunned_until)
+            and (peer.is_own or not self.awaits_own_shard)
         ]
-        if own := next((p for p in usable if p.is_own and not p.status.draining), None):
-            return None if self.link and self.link.peer is own else own
-        if self.awaits_own_shard:
+        if not (peers := soundest(usable, self._paces)):
             return None
-        random.shuffle(usable)
-        best = min(usable, key=lambda p: (p.status.draining, p.status.links), default=None)
-        if best is None or self.link is None:
-            return best
-        current = self.link.peer
-        if best is current or best.status.draining:
-            return None
-        evens_out = may_rebalance and best.status.links + 1 < current.status.links
-        return best if current.status.draining or evens_out else None
+        if own := next((peer for peer in peers if peer.is_own), None):
+            return None if own is current else (own, False)
+        if current is None:
+            return refuge(peers, self._links_of_lost_peer), False
+        if current not in peers:
+            return refuge(peers, current.status.links), False
+        best = better(peers, current) if may_rebalance and not current.status.draining else None
+        return (best, True) if best else None
 
-    def _try(self, peer: Peer) -> None:
+    def _try(self, peer: Peer, by_choice: bool = False) -> None:
         options = self._config.options
         link: Link[C] = Link(peer, [])
+        follows_a_loss = self.has_linked and self.link is None
         try:
             for slot in range(self._config.microbatches):
                 wire = Wire.connect(peer.address, options.link_timeout_seconds)
-                welcome = introduce(wire, self._identity, Attach(slot, peer.status.links))
+                links_seen = peer.status.links if by_choice else _ANY_NUMBER
+                welcome = introduce(wire, self._identity, Attach(slot, links_seen, follows_a_loss))
                 if welcome.shard != self.shard:
                     raise LinkError(f"the address now belongs to shard {welcome.shard}")
                 peer.status = welcome.status
@@ -161,8 +187,10 @@ class Route(Generic[C]):
             return
         logger.info("Shard %d: linked to %s by %s", self.shard, peer, link.channels[0])
         self.last_error = ""
-        self.awaits_own_shard = False
+        if self.link and self._paces.is_slow(pace := self.link.peer.status.pace):
+            logger.warning("Shard %d: left %s, which is slow: %s", self.shard, self.link.peer, pace)
         self._switch(link)
+        self.has_linked = True
 
     def _shun(self, peer: Peer) -> None:
         self._shunned_until[peer] = time.monotonic() + SHUN_SECONDS
@@ -194,8 +222,8 @@ class Routes(Generic[C]):
             Route(shard, config, identity, self._peers, open_channel, metrics)
             for shard in range(config.shards)
         ]
-        self._was_complete = False
-        self._given_up: FailoverError | None = None
+        self._unready_after = config.unready_after_seconds
+        self.given_up: FailoverError | None = None
         self.stopped = threading.Event()
         # Even failover_seconds: 0 leaves the time to turn to a spare.
         self.patience = max(config.failover_seconds, config.options.link_timeout_seconds)
@@ -215,28 +243,34 @@ class Routes(Generic[C]):
             route.stop()
 
     def not_ready(self) -> str | None:
-        """A rank that has had a complete set stays ready until its patience runs out."""
-        missing = next((route for route in self._routes if route.link is None), None)
-        self._was_complete |= missing is None
-        if missing is None or self._was_complete:
-            return self.expired()
-        return f"shard {missing.shard} is not linked: {self._trouble(missing)}"
+        """A rank that has had a complete set stays ready for a while without one."""
+        if reason := self.expired():
+            return reason
+        for route in self._routes:
+            if not route.has_linked or self._is_lost_for(route, self._unready_after):
+                return f"shard {route.shard} is not linked: {self._trouble(route)}"
+        return None
+
+    def _is_lost_for(self, route: Route[C], seconds: float | None) -> bool:
+        lost_at = route.lost_at
+        return seconds is not None and lost_at is not None and time.monotonic() - lost_at > seconds
 
     def give_up(self, error: FailoverError) -> None:
         """For a call that waits where no exception can reach it."""
-        self._given_up = error
+        self.given_up = self.given_up or error
 
     def check(self) -> None:
-        if self._given_up is not None:
-            raise self._given_up
+        if self.given_up is not None:
+            raise self.given_up
 
     def expired(self) -> str | None:
-        if self._given_up is not None:
-            return str(self._given_up)
-        for route in self._routes:
-            lost_at = route.lost_at
-            if self._was_complete and lost_at and time.monotonic() - lost_at > self.patience:
-                return str(self.failure(route.shard))
+        if self.given_up is not None:
+            return str(self.given_up)
+        # Until its first complete set, a server waits for as long as the FFN takes to load.
+        if all(route.has_linked for route in self._routes):
+            for route in self._routes:
+                if self._is_lost_for(route, self.patience):
+                    return str(self.failure(route.shard))
         return None
 
     def failure(self, shard: int) -> FailoverError:

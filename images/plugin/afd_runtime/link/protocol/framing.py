@@ -15,6 +15,7 @@ from afd_runtime.link.protocol.limits import MAX_MESSAGE_BYTES
 from afd_runtime.link.protocol.messages import Message, Refusal
 
 M = TypeVar("M", bound=Message)
+N = TypeVar("N", bound=Message)
 LENGTH = struct.Struct("!I")
 
 
@@ -35,13 +36,13 @@ class ViolationError(LinkError):
 
 
 @functools.cache
-def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
-    return msgspec.msgpack.Decoder(kind | Refusal)
+def _decoder(kind: Any, other: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind | other | Refusal)
 
 
-def decode(frame: bytes | bytearray, kind: type[M]) -> M:
+def decode(frame: bytes | bytearray, kind: type[M], other: type[N] | None = None) -> M | N:
     try:
-        message: M | Refusal = _decoder(kind).decode(frame)
+        message: M | N | Refusal = _decoder(kind, other or kind).decode(frame)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ViolationError("malformed", f"expected {kind.__name__}: {error}") from None
     if isinstance(message, Refusal):
@@ -90,6 +91,12 @@ class Wire:
             raise LinkError(str(error)) from None
 
     def receive(self, kind: type[M], limit: int = MAX_MESSAGE_BYTES) -> M:
+        return decode(self._receive_frame(limit), kind, kind)
+
+    def receive_either(self, kind: type[M], other: type[N]) -> M | N:
+        return decode(self._receive_frame(MAX_MESSAGE_BYTES), kind, other)
+
+    def _receive_frame(self, limit: int) -> bytearray:
         prefix = bytearray(LENGTH.size)
         self.receive_into(memoryview(prefix))
         (length,) = LENGTH.unpack(prefix)
@@ -97,7 +104,7 @@ class Wire:
             raise ViolationError("size", f"a message of {length} bytes is over the limit, {limit}")
         frame = bytearray(length)
         self.receive_into(memoryview(frame))
-        return decode(frame, kind)
+        return frame
 
     def receive_into(self, view: memoryview) -> None:
         # The socket's timeout starts again with every byte; a trickle must end too.

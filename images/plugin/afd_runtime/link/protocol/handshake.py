@@ -28,6 +28,7 @@ class Identity:
     secret: bytes = field(repr=False)
     version: int
     """Of the connector's protocol."""
+    digests: dict[str, str] = field(default_factory=dict)
 
     def proof(self, role: bytes, shard_nonce: bytes, attention_nonce: bytes) -> bytes:
         return hmac.digest(self.secret, role + shard_nonce + attention_nonce, "sha256")
@@ -40,7 +41,17 @@ def introduce(wire: Wire, identity: Identity, attach: Attach | None = None) -> W
         raise RefusedError(_difference("protocol version", identity.version, challenge.version))
     nonce = secrets.token_bytes(16)
     proof = identity.proof(b"attention", challenge.nonce, nonce)
-    wire.send(Hello(identity.version, nonce, proof, identity.name, identity.fingerprint, attach))
+    hello = Hello(
+        identity.version,
+        nonce,
+        proof,
+        identity.name,
+        identity.fingerprint,
+        attach,
+        tries_shards=True,
+        digests=identity.digests,
+    )
+    wire.send(hello)
     welcome = wire.receive(Welcome, MAX_HANDSHAKE_BYTES)
     if not hmac.compare_digest(welcome.proof, identity.proof(b"ffn", challenge.nonce, nonce)):
         raise RefusedError(_wrong_secret(identity.name, welcome.name))
@@ -72,7 +83,10 @@ def examine(wire: Wire, identity: Identity) -> Visitor:
             raise ViolationError("version", differences[0])
         raise ViolationError("secret", _wrong_secret(hello.name, identity.name))
     cause = "version" if differences else "fingerprint"
-    theirs, ours = hello.fingerprint, identity.fingerprint
+    both = hello.digests.keys() & identity.digests.keys()
+    theirs, ours = (
+        end.fingerprint | {k: end.digests[k] for k in both} for end in (hello, identity)
+    )
     differences += [
         _difference(key, theirs.get(key), ours.get(key))
         for key in ours | theirs

@@ -1,6 +1,6 @@
 """Everything that is said on a link, as msgpack. Rows follow their message as raw bytes."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -30,6 +30,9 @@ class Attach(msgspec.Struct, frozen=True):
     slot: Annotated[int, msgspec.Meta(ge=0, le=1)]
     links_seen: Natural
     """The shard declines if it has gained links since, so that clients do not herd."""
+    alone: bool = False
+    """The last link was lost, perhaps to the very call that comes first on this one. So the shard
+    is to run that call in a batch of its own, and send `Alone` before and after."""
 
 
 class Hello(Message, frozen=True):
@@ -40,11 +43,29 @@ class Hello(Message, frozen=True):
     fingerprint: dict[str, str]
     attach: Attach | None = None
     """None asks for a connection that carries only heartbeats."""
+    tries_shards: bool = False
+    """This rank links to each shard that nobody has used, so a shard can wait for that."""
+    digests: dict[str, str] = {}
+    """Like the fingerprint, but each is compared only if both ends have it. Older images have
+    none, and would refuse a fingerprint with a key that they lack."""
+
+
+class Pace(msgspec.Struct, frozen=True):
+    """The size of a typical recent batch, and its time."""
+
+    rows: Annotated[int, msgspec.Meta(ge=1, lt=2**62)]
+    seconds: Annotated[float, msgspec.Meta(ge=0)]
+
+
+Use = Literal["none", "idle", "calls"]
+"""The most that a shard has done: nothing, held a link that was idle, or answered calls."""
 
 
 class Status(Message, frozen=True):
     links: Natural
     draining: bool
+    use: Use = "calls"
+    pace: Pace | None = None
 
 
 class Welcome(Message, frozen=True):
@@ -72,6 +93,12 @@ class Call(Message, frozen=True):
 class Answer(Message, frozen=True):
     sequence: Natural
     rows: Natural
+
+
+class Alone(Message, frozen=True):
+    """If a shard is lost between the two of these, the call that it ran alone is what killed it."""
+
+    is_computing: bool
 
 
 class Sent(Message, frozen=True):

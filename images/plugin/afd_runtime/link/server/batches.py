@@ -1,7 +1,11 @@
 """The calls that wait in a shard, and the pieces of them that make a batch."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from afd_runtime.link.protocol.framing import LinkError, Wire
+from afd_runtime.link.protocol.messages import Alone
 
 
 @dataclass(eq=False)
@@ -10,6 +14,15 @@ class Client:
 
     slot: int
     gone: bool = False
+    witness: Wire | None = None
+    """Its wire, if it has asked for its first call to run alone, until that has been computed."""
+
+    def report_alone(self, *, is_computing: bool) -> None:
+        """The shard's loop sends this itself, so that it has left before any crash."""
+        if wire := self.witness:
+            with contextlib.suppress(LinkError):
+                wire.send(Alone(is_computing))
+            self.witness = wire if is_computing else None
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """A shard's listening socket: it admits attention ranks, counts them and answers heartbeats."""
 
 import contextlib
-import math
+import functools
 import socket
 import threading
 import time
@@ -10,15 +10,19 @@ from collections.abc import Callable, Iterator
 from afd_runtime.link.protocol.framing import LinkError, ViolationError, Wire
 from afd_runtime.link.protocol.handshake import Identity, MismatchError, Visitor, examine
 from afd_runtime.link.protocol.limits import MAX_HANDSHAKE_BYTES, Limits
-from afd_runtime.link.protocol.messages import Attach, Ping, Status
+from afd_runtime.link.protocol.messages import Hello, Ping, Status
+from afd_runtime.link.server.batches import Client
+from afd_runtime.link.server.pace import PaceMeter
+from afd_runtime.link.server.readiness import Readiness
 from afd_runtime.log import logger
 from afd_runtime.metrics import ShardMetrics
-from afd_runtime.threads import spawn
+from afd_runtime.threads import spawn, spawn_vital
 
 LOG_REFUSALS_SECONDS = 10
-# Each is a few times as long as attention takes to dial again.
-_FIRST_VISITS_SECONDS = 1
-_MISMATCH_SECONDS = 15
+# A refusal for one of these causes means that a server cannot use this shard at all.
+_UNFIT = ("version", "secret", "fingerprint", "transport")
+
+ServeCalls = Callable[[Wire, Client, Callable[[], None]], None]
 
 
 class Listener:
@@ -30,8 +34,9 @@ class Listener:
         shard: int,
         identity: Identity,
         limits: Limits,
-        serve_calls: Callable[[Wire, int], None],
+        serve_calls: ServeCalls,
         hung: Callable[[], bool],
+        pace: PaceMeter,
         metrics: ShardMetrics,
     ) -> None:
         self._socket = listening
@@ -46,8 +51,9 @@ class Listener:
         self._wires: set[Wire] = set()
         self._members: dict[int | None, int] = {}
         self._logged_at: dict[str, float] = {}
-        self._opened_at = math.inf
-        self._mismatch = -math.inf, ""
+        self._pace = pace
+        self._readiness = Readiness()
+        self._linked_at: dict[Wire, float] = {}
         self._closed = False
         self.draining = False
         metrics.links.set_function(lambda: self.links)
@@ -57,20 +63,14 @@ class Listener:
         return self._members.get(0, 0)
 
     def not_ready(self) -> str | None:
-        """A shard that fits none of the servers must not be taken for an old set's successor."""
         if self.draining:
             return "the shard is draining"
-        if any(self._members.get(kind) for kind in (None, 0)):
-            return None
-        refused_at, difference = self._mismatch
-        if time.monotonic() < refused_at + _MISMATCH_SECONDS:
-            return f"handshake refused: {difference}"
-        is_new = time.monotonic() < self._opened_at + _FIRST_VISITS_SECONDS
-        return "the shard has only just opened" if is_new else None
+        self._status()
+        return self._readiness.not_ready(time.perf_counter())
 
     def open(self) -> None:
-        self._opened_at = time.monotonic()
-        spawn("listener", self._accept_forever)
+        self._readiness.opened_at = time.perf_counter()
+        spawn_vital("listener", self._accept_forever)
 
     def close(self) -> None:
         with self._lock:
@@ -90,12 +90,20 @@ class Listener:
                 except OSError:
                     time.sleep(0.05)  # Closed, or out of descriptors for now.
                     continue
-                if self._strangers.acquire(blocking=False):
-                    spawn("link", self._serve, wire)
-                else:
-                    self._metrics.refusals.labels("strangers").inc()
-                    wire.close()
+                self._start_serving(wire)
                 del wire
+
+    def _start_serving(self, wire: Wire) -> None:
+        cause = "strangers"
+        if self._strangers.acquire(blocking=False):
+            try:
+                spawn("link", self._serve, wire)
+                return
+            except OSError:
+                self._strangers.release()
+                cause = "threads"
+        self._metrics.refusals.labels(cause).inc()
+        wire.close()
 
     def _serve(self, wire: Wire) -> None:
         try:
@@ -116,15 +124,21 @@ class Listener:
     def _admit(self, wire: Wire, visitor: Visitor) -> None:
         attach = visitor.hello.attach
         self._check_not_hung()
-        with self._membership(wire, attach) as admitted:
+        with self._membership(wire, visitor.hello) as admitted:
             wire.send(visitor.welcome(self._shard, self._status(), declined=not admitted))
             if attach is None:
                 self._answer_heartbeats(wire)
             elif admitted:
-                self._serve_calls(wire, attach.slot)
+                client = Client(attach.slot, witness=wire if attach.alone else None)
+                self._serve_calls(wire, client, functools.partial(self._note_linked, wire))
+
+    def _note_linked(self, wire: Wire) -> None:
+        with self._lock:
+            self._linked_at[wire] = time.perf_counter()
 
     @contextlib.contextmanager
-    def _membership(self, wire: Wire, attach: Attach | None) -> Iterator[bool]:
+    def _membership(self, wire: Wire, hello: Hello) -> Iterator[bool]:
+        attach = hello.attach
         kind = attach.slot if attach else None
         with self._lock:
             if self._closed:
@@ -135,12 +149,17 @@ class Listener:
             admitted = attach is None or attach.slot > 0 or count <= attach.links_seen
             self._members[kind] = count + admitted
             self._wires.add(wire)
+            if attach is None:
+                self._readiness.note_watcher(+1, hello.tries_shards, time.perf_counter())
         try:
             yield admitted
         finally:
             with self._lock:
                 self._members[kind] -= admitted
                 self._wires.remove(wire)
+                self._linked_at.pop(wire, None)
+                if attach is None:
+                    self._readiness.note_watcher(-1, hello.tries_shards, time.perf_counter())
 
     def _answer_heartbeats(self, wire: Wire) -> None:
         while True:
@@ -153,13 +172,22 @@ class Listener:
             raise ViolationError("hung", "the shard is stuck in a batch")
 
     def _status(self) -> Status:
-        return Status(self.links, self.draining)
+        now = time.perf_counter()
+        pace = self._pace.pace(now)
+        with self._lock:
+            if pace:
+                self._readiness.use = "calls"
+            elif self._linked_at and not self._pace.is_computing:
+                quiet_since = max(min(self._linked_at.values()), self._pace.last_batch_at)
+                self._readiness.note_idle_link(now - quiet_since)
+            return Status(self.links, self.draining, self._readiness.use, pace)
 
     def _note(self, wire: Wire, violation: ViolationError) -> None:
         self._metrics.refusals.labels(violation.cause).inc()
-        now = time.monotonic()
-        if isinstance(violation, MismatchError):
-            self._mismatch = now, str(violation)
+        now = time.perf_counter()
+        if violation.cause in _UNFIT:
+            is_authentic = isinstance(violation, MismatchError) or violation.cause == "transport"
+            self._readiness.note_refusal(str(violation), now, is_authentic=is_authentic)
         if (
             now
             >= self._logged_at.get(violation.cause, -LOG_REFUSALS_SECONDS) + LOG_REFUSALS_SECONDS

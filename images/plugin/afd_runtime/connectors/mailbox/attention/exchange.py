@@ -14,11 +14,11 @@ from afd_runtime.connectors.mailbox.attention.boxes import Boxes
 from afd_runtime.connectors.mailbox.attention.host import HostPost
 from afd_runtime.connectors.mailbox.attention.lanes import Lanes, Lease
 from afd_runtime.connectors.mailbox.paths.table import POSITIONS
-from afd_runtime.link.client.routes import FailoverError, Link, Routes
+from afd_runtime.link.client.routes import FailoverError, FatalCallError, Link, Routes
 from afd_runtime.link.protocol.framing import LinkError, Wire
 from afd_runtime.metrics import AttentionMetrics
 from afd_runtime.status import LinkPath
-from afd_runtime.threads import spawn
+from afd_runtime.threads import spawn_vital
 
 WATCH_SECONDS = 0.05
 MAX_REASON_LENGTH = 600
@@ -55,6 +55,7 @@ class MailboxExchange:
         self._metrics = metrics
         self._boxes = Boxes(end)
         self._lanes = [Lanes() for _ in self._boxes.words]
+        self._last_leases: dict[int, Lease] = {}
         self._live = False
         self.routes = Routes(end.config, end.identity, self._lease, metrics)
         self.max_rows = self._boxes.geometry.capacity
@@ -68,7 +69,7 @@ class MailboxExchange:
         for shard, path in itertools.product(range(end.config.shards), POSITIONS):
             takes = functools.partial(self._takes, shard, path)
             metrics.link_path.labels(str(shard), path).set_function(takes)
-        spawn("mailbox", self._watch_until_stopped)
+        spawn_vital("mailbox", self._watch_until_stopped)
 
     def begin_step(self, live: bool) -> None:
         if live != self._live:
@@ -107,13 +108,21 @@ class MailboxExchange:
 
     def _lease(self, wire: Wire, shard: int, slot: int) -> Lease:
         box = self._boxes.index(slot, shard)
-        waiting = self._boxes.unanswered(box)
-        lease = Lease(wire, self._boxes, box, self._lanes[box])
-        if waiting:
+        self._give_up_if_fatal(box, shard)
+        if reason := self.routes.given_up:
+            raise LinkError(str(reason))  # The call is still posted, and no shard may find it.
+        lease = self._last_leases[box] = Lease(wire, self._boxes, box, self._lanes[box])
+        if lease.resent_word:
             self._metrics.resends.inc()
         if self._live:
             lease.wake()
         return lease
+
+    def _give_up_if_fatal(self, box: int, shard: int) -> None:
+        lease, word = self._last_leases.get(box), self._boxes.unanswered(box)
+        is_lost = self.routes[shard].link is None
+        if lease and is_lost and word and word == lease.resent_word and lease.was_computing_alone():
+            self.routes.give_up(FatalCallError(shard, format.layer_and_rows(word)[0]))
 
     def _watch_until_stopped(self) -> None:
         slots, shards = range(self._end.config.microbatches), range(self._boxes.shards)
@@ -143,6 +152,7 @@ class MailboxExchange:
             elif word and now - state.since > self._end.config.options.call_timeout_seconds:
                 route.report(link, LinkError("timed out"))
         if word and (link is None or link.broken):
+            self._give_up_if_fatal(box, state.shard)
             # One deadline for all tries, or a link that fails on every call would never end.
             state.deadline = state.deadline or now + self.routes.patience
             if now > state.deadline:

@@ -2,13 +2,14 @@
 
 import collections
 import contextlib
+import threading
 import time
 
 from afd_runtime.connectors.mailbox.attention.boxes import Boxes
 from afd_runtime.connectors.mailbox.format import HOT_SECONDS, LANES
 from afd_runtime.connectors.mailbox.paths.table import POSITIONS
-from afd_runtime.link.protocol.framing import LinkError, Wire
-from afd_runtime.link.protocol.messages import Choice, HandsOff, Wake
+from afd_runtime.link.protocol.framing import LinkError, RefusedError, Wire
+from afd_runtime.link.protocol.messages import Alone, Choice, HandsOff, Wake
 from afd_runtime.threads import spawn
 
 LANES_PER_HOST = 2
@@ -41,16 +42,30 @@ class Lease:
         self._wire = wire
         self._wake_after = 0.0
         self.ended: LinkError | None = None
+        self.resent_word = boxes.unanswered(box)
+        """The call that was waiting when this link was made, or 0."""
+        self._is_alone = False
+        # The handshake reads the wire first, and then whichever thread wants to know its fate.
+        self._reading = threading.Lock()
         lane = lanes.take(wire.remote_host)
-        try:
-            wire.send(boxes.offer(box, lane))
-            self.choice = _await_choice(wire, boxes)
-            self.path = POSITIONS[self.choice.path]
-        except LinkError:
-            self.close()
-            raise
-        finally:
-            spawn("lane", self._hold, lane, lanes, boxes)
+        with self._reading:
+            try:
+                spawn("lane", self._hold, lane, lanes, boxes)
+            except OSError as error:
+                lanes.give_back(lane)
+                raise LinkError(str(error)) from None
+            try:
+                wire.send(boxes.offer(box, lane))
+                self.choice = _await_choice(wire, boxes)
+            except LinkError:
+                self.close()
+                raise
+        self.path = POSITIONS[self.choice.path]
+
+    def was_computing_alone(self) -> bool:
+        """Whether the shard's last word was that it had begun a call by itself."""
+        self._read_what_has_come()
+        return self._is_alone
 
     def wake(self) -> None:
         now = time.monotonic()
@@ -68,11 +83,18 @@ class Lease:
     def _hold(self, lane: int, lanes: Lanes, _keep_mapped: Boxes) -> None:
         self._wire.hung_up(None)
         lanes.give_back(lane)
-        try:
-            self._wire.receive(Wake)  # Its last words may be a refusal.
-        except LinkError as error:
-            self.ended = error.with_traceback(None)
+        self._read_what_has_come()
         self._wire.close()
+
+    def _read_what_has_come(self) -> None:
+        with self._reading:
+            try:
+                while not self.ended and self._wire.readable(0):
+                    self._is_alone = self._wire.receive(Alone).is_computing
+            except LinkError as error:
+                # It has hung up. If it could still say why, it has not crashed.
+                self._is_alone &= not isinstance(error, RefusedError)
+                self.ended = error.with_traceback(None)
 
 
 def _await_choice(wire: Wire, boxes: Boxes) -> Choice:

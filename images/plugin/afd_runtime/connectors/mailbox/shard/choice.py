@@ -50,7 +50,7 @@ class Chooser:
         seconds = self._end.config.options.link_timeout_seconds / 2
         with contextlib.ExitStack() as held:
             # Another path is tried meanwhile: a transfer that is stuck may never end before that.
-            held.callback(lambda: cleanup.callback(spawn("release", self._release, access).join))
+            held.callback(self._release_in_background, access, cleanup)
             self._chores.run(access.connect(), seconds)
             if path.is_probed:
                 wire.send(Choice(path.name, on_trial=True))
@@ -69,6 +69,12 @@ class Chooser:
             geometry.lane_offset(offer.box, offer.lane),
             link_offsets(offer.box, POSITIONS[path.name], offer.lane),
         )
+
+    def _release_in_background(self, access: Access, cleanup: contextlib.ExitStack) -> None:
+        try:
+            cleanup.callback(spawn("release", self._release, access).join)
+        except OSError:
+            cleanup.callback(self._release, access)
 
     def _release(self, access: Access) -> None:
         with contextlib.suppress(LinkError):

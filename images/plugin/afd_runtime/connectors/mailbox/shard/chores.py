@@ -33,7 +33,7 @@ class Chores:
                 raise LinkError("the shard has stopped")
             if seconds:
                 chore.done.set()  # The loop takes no further step of it.
-                raise ViolationError("transport", "the shard is too busy to take another link")
+                raise ViolationError("busy", "the shard is too busy to take another link")
         if chore.error:
             raise chore.error
 

@@ -77,22 +77,23 @@ class MailboxIntake:
             self._mover = DeviceMover(end, sorted(self._layers), work)
             self._pause = os.sched_yield
 
-    def serve(self, wire: Wire, slot: int) -> None:
+    def serve(self, wire: Wire, client: Client, linked: Callable[[], None]) -> None:
         """Returning hangs up, which tells attention that the lane is free."""
         offer = wire.receive(Offer)
         with contextlib.ExitStack() as cleanup:
             try:
                 access, choice = self._chooser.choose(wire, offer, cleanup)
-                self._keep(_Member(wire, Client(slot), access, offer.capacity), choice)
-            except LinkError as error:
+                linked()
+                self._keep(_Member(wire, client, access, offer.capacity), choice)
+            except ViolationError as error:
                 wire.refuse(str(error))  # Now, since the cleanup can take long.
                 raise
 
     def _keep(self, member: _Member, choice: Choice) -> None:
         wire = member.wire
         try:
+            wire.send(choice)  # First, since the loop may send on the wire once it has the member.
             self._newcomers.put(member)
-            wire.send(choice)
             logger.info("Serving %s by mailbox over %s", wire.remote_host, choice)
             while True:
                 member.active = time.perf_counter()
@@ -100,6 +101,8 @@ class MailboxIntake:
                 wire.readable(None)
                 wire.receive(Wake)
         except LinkError as error:
+            if member.error and not isinstance(member.error, ViolationError):
+                wire.refuse(str(member.error))  # `serve` does so for a violation.
             raise member.error or error from None
         finally:
             member.client.gone = True
@@ -179,6 +182,8 @@ class MailboxIntake:
     def _send_answers(self, members: list[_Member]) -> None:
         now = time.perf_counter()
         for member in members:
+            if member.client.witness:
+                member.client.report_alone(is_computing=False)
             member.access.answered()
             member.active = now
             if member not in self._hot:  # It cooled while its call waited.

@@ -1,0 +1,60 @@
+"""Whether a shard is ready. It reads no clock.
+
+An update deletes an old set as soon as the new one is ready. So while there are servers, a shard
+is ready only once one of them has shown that it can use it. Servers try each new shard for that.
+"""
+
+import math
+from dataclasses import dataclass
+
+from afd_runtime.link.protocol.messages import Use
+
+# Each is a few times as long as attention takes to dial again.
+FIRST_VISITS_SECONDS = 1
+REFUSAL_SECONDS = 15
+FIRST_TRY_SECONDS = 60
+"""How long a shard that was ready before any server came stays so. One rank tries sets in turn."""
+IDLE_LINK_SECONDS = 1
+"""A server with no requests makes no calls, so a link that stays up this long has to do."""
+
+
+@dataclass
+class Readiness:
+    """The listener keeps the fields up to date."""
+
+    opened_at: float = math.inf
+    watchers: int = 0
+    """The ranks that send heartbeats."""
+    trying_watchers: int = 0
+    """Those of them that try new shards, which older images do not."""
+    refusal: str = ""
+    refused_at: float = -math.inf
+    use: Use = "none"
+    _try_due_at: float = -math.inf
+
+    def note_refusal(self, reason: str, now: float, *, is_authentic: bool) -> None:
+        """A peer without the secret may be a stranger, so it counts only if there is no other."""
+        if is_authentic or not self.watchers:
+            self.refusal, self.refused_at = reason, now
+
+    def note_watcher(self, change: int, tries_shards: bool, now: float) -> None:
+        if change > 0 and not self.watchers:
+            if self.not_ready(now) is None:
+                self._try_due_at = now + FIRST_TRY_SECONDS
+            self.refused_at = -math.inf
+        self.watchers += change
+        self.trying_watchers += change * tries_shards
+
+    def note_idle_link(self, seconds: float) -> None:
+        if self.use == "none" and seconds > IDLE_LINK_SECONDS:
+            self.use = "idle"
+
+    def not_ready(self, now: float) -> str | None:
+        if self.watchers and self.use != "none":
+            return None
+        if now < self.refused_at + REFUSAL_SECONDS:
+            return f"handshake refused: {self.refusal}"
+        if self.trying_watchers and now > self._try_due_at:
+            return "no server has used the shard yet"
+        is_new = not self.watchers and now < self.opened_at + FIRST_VISITS_SECONDS
+        return "the shard has only just opened" if is_new else None
