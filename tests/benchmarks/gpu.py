@@ -219,11 +219,15 @@ def _generate_all(engine):
 
 
 def _kill_the_active(shards, engine):
+    # The rank tries each set once, by itself. That must be over.
+    while min(shard.call("counts")["batch_rows_count"] for shard in shards) < 50:
+        engine.call("generate", 32, 64, 100)
     undisturbed = engine.call("generate", 32, 64, 1500)
     (active,) = (shard for shard in shards if shard.call("counts")["links"])
+    before = active.call("counts")["batch_rows_count"]
     engine.begin("generate", 32, 64, 1500)
     time.sleep(undisturbed["ms/token"] / 2)
-    assert active.call("counts")["batch_rows_count"] < 2 * 3 * 1500, "it finished too soon"
+    assert active.call("counts")["batch_rows_count"] < before + 3 * 1500, "it finished too soon"
     active.close()
     return {"undisturbed": undisturbed, "killed": engine.result()}
 

@@ -15,6 +15,13 @@ SETS = ("ffn-0", "ffn-1")
 
 def ratio_across_a_fault(server, baseline, fault, afterwards=None):
     """Compares the numbers of requests that are under way when the shard in use gets a signal."""
+
+    def every_set_has_served():
+        server.complete([[5, 6]], 8)
+        return all(server.metrics(s)["afd_ffn_batch_rows_count"][0] > 50 for s in SETS)
+
+    # Until then the rank moves on by itself, to try the other.
+    eventually(every_set_has_served, 60)
     (active,) = eventually(lambda: [s for s in SETS if server.metrics(s)["afd_ffn_links"][0]])
     process = server.pods()[active][0]
 

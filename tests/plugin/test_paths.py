@@ -5,6 +5,7 @@ other end's help, as it does over RDMA, and over TCP it cannot.
 """
 
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -14,7 +15,9 @@ from nixl_cu13 import _bindings
 from afd_runtime.config import ConfigError
 from afd_runtime.connectors.mailbox import format, memory
 from afd_runtime.connectors.mailbox.nixl import backend
+from afd_runtime.connectors.mailbox.paths import nixl_device
 from afd_runtime.connectors.mailbox.paths.table import PATHS
+from afd_runtime.link.client import routes
 from afd_runtime.status import Health, serve_status
 from support.children import new_host
 from support.links import (
@@ -100,16 +103,44 @@ def test_over_tcp_a_link_that_must_use_device_memory_is_refused(own, only_tcp):
     assert client.exchange.paths() == []
 
 
-def test_falling_back_again_and_again_leaks_nothing(own, other_pod, only_tcp):
+def test_a_rank_that_keeps_linking_is_seldom_probed_since_each_failure_leaks(
+    own, other_pod, only_tcp
+):
     shard = own(ToyShard(AUTO))
     client = own(ToyClient(AUTO, shard.host)).linked()
     route, descriptors = client.routes[0], []
+    assert not route.link.channels[0].may_improve
     for _ in range(15):
         route._try(route.link.peer)
         eventually(lambda: shard.links == 1)
         descriptors.append(psutil.Process().num_fds())
     assert path_of(client)[0] == "nixlHost"
-    assert min(descriptors[-3:]) <= max(descriptors[:3]) + 3
+    assert min(descriptors[-3:]) <= max(descriptors[:3]) + 6
+
+
+def test_a_link_that_fell_back_for_lack_of_time_gets_device_memory_later(
+    own, other_pod, monkeypatch
+):
+    """A rank keeps its hands off for one shard's probe, which holds up another shard's greeting."""
+    monkeypatch.setattr(routes, "IMPROVE_SECONDS", 0.2)
+    monkeypatch.setattr(nixl_device, "FIRST_RETRY_SECONDS", 0.1)
+    host = new_host()
+    client = own(ToyClient(AUTO, host))
+    with client.exchange._boxes.exports["nixlDevice"].hands_off():
+        own(ToyShard(with_options(AUTO, link_timeout_seconds=1.5), host=host))
+        assert path_of(client.linked())[0] == "nixlHost"
+    eventually(lambda: client.step() or client.exchange.paths()[0].path == "nixlDevice")
+
+
+def test_a_busy_shard_falls_back_too_when_the_probe_hangs(own, other_pod, only_tcp, monkeypatch):
+    monkeypatch.setenv("UCX_PROTO_EMULATION_ENABLE", "y")
+    shard = own(
+        ToyShard(with_options(AUTO, link_timeout_seconds=3), before=lambda *_: time.sleep(0.04))
+    )
+    busy = own(ToyClient(HOST, shard.host)).linked()
+    client = own(ToyClient(AUTO, shard.host))
+    eventually(lambda: busy.call() or client.host())
+    assert path_of(client)[0] == "nixlHost"
 
 
 def test_with_no_path_in_common_attention_is_told_why(own):

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import random
 from typing import Any
 
 import torch
@@ -89,7 +90,10 @@ class FabricMemory:
         self._size = size = size + -size % page
         pages = _call(driver.cuMemCreate, size, wanted, 0)
         try:
-            self.address = int(_call(driver.cuMemAddressReserve, size, page, 0, 0))
+            # A shard's UCX knows a mapping by its owner's process id and its address, but not by
+            # its node. Pods on two nodes could agree in both, so the address is left to chance.
+            hint = random.SystemRandom().randrange(2**40, 2**46, page)
+            self.address = int(_call(driver.cuMemAddressReserve, size, page, hint, 0))
             _call(driver.cuMemMap, self.address, size, 0, pages, 0)
         finally:
             _call(driver.cuMemRelease, pages)  # The mapping keeps them.

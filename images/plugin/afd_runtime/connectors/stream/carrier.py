@@ -12,6 +12,7 @@ from afd_runtime.link.protocol.messages import Message
 
 class Carrier(Protocol):
     wire: Wire
+    may_improve: bool
     device: torch.device
     """Where the rows that it moves must lie."""
 

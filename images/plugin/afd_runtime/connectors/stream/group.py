@@ -86,6 +86,8 @@ _Job = tuple[Callable[[], None], Future[None]]
 class GroupCarrier:
     """A back end's calls cannot be interrupted, so they run in a thread that can be left behind."""
 
+    may_improve = False
+
     def __init__(self, backend: Backend, wire: Wire, end: Endpoint) -> None:
         self.wire = wire
         self.device = end.device

@@ -9,6 +9,7 @@ from afd_runtime.link.protocol.messages import Message
 
 class TcpCarrier:
     device = torch.device("cpu")
+    may_improve = False
 
     def __init__(self, wire: Wire, end: Endpoint) -> None:
         self.wire = wire

@@ -1,5 +1,6 @@
 """Which copy of each shard an attention rank calls, and what happens when there is none."""
 
+import math
 import random
 import threading
 import time
@@ -21,6 +22,8 @@ REBALANCE_SECONDS = (0.5, 3.0)
 """Each client looks at a random moment in this range, so that few move at once."""
 CHECK_SECONDS = 0.25
 SHUN_SECONDS = 1.0
+IMPROVE_SECONDS = 10.0
+"""How long a link that may improve is kept. It doubles for as long as the new one is no better."""
 _ANY_NUMBER = 2**61
 
 
@@ -39,6 +42,9 @@ class FatalCallError(FailoverError):
 
 
 class Channel(Protocol):
+    may_improve: bool
+    """A new channel to the same shard might be faster than this one."""
+
     def close(self) -> None:
         """Interrupt whatever uses the channel. Any thread may call this, more than once."""
 
@@ -85,6 +91,7 @@ class Route(Generic[C]):
         self.has_linked = False
         self._paces = Paces()
         self._links_of_lost_peer = 0
+        self._improve_seconds, self._improve_at = IMPROVE_SECONDS, math.inf
         label = str(shard)
         metrics.link_up.labels(label).set_function(lambda: self.link is not None)
         metrics.candidates.labels(label).set_function(lambda: len(peers.live(shard)))
@@ -152,6 +159,10 @@ class Route(Generic[C]):
         ]
         if not (peers := soundest(usable, self._paces)):
             return None
+        if current and current in peers and now > self._improve_at:
+            self._improve_seconds *= 2
+            self._improve_at = now + self._improve_seconds
+            return current, False
         if own := next((peer for peer in peers if peer.is_own), None):
             return None if own is current else (own, False)
         if current is None:
@@ -189,6 +200,10 @@ class Route(Generic[C]):
         self.last_error = ""
         if self.link and self._paces.is_slow(pace := self.link.peer.status.pace):
             logger.warning("Shard %d: left %s, which is slow: %s", self.shard, self.link.peer, pace)
+        if any(channel.may_improve for channel in link.channels):
+            self._improve_at = time.monotonic() + self._improve_seconds
+        else:
+            self._improve_seconds, self._improve_at = IMPROVE_SECONDS, math.inf
         self._switch(link)
         self.has_linked = True
 

@@ -143,6 +143,8 @@ class Choice(Message, frozen=True):
     path: str
     why: str = ""
     """Why the link takes no faster one."""
+    may_improve: bool = False
+    """A faster path only ran out of time, as it can under load, so a later link may get it."""
     on_trial: bool = False
     """The shard wants to probe the path first. It waits for HandsOff, and chooses again after."""
 

@@ -60,7 +60,7 @@ class Lease:
             except LinkError:
                 self.close()
                 raise
-        self.path = POSITIONS[self.choice.path]
+        self.path, self.may_improve = POSITIONS[self.choice.path], self.choice.may_improve
 
     def was_computing_alone(self) -> bool:
         """Whether the shard's last word was that it had begun a call by itself."""

@@ -40,7 +40,8 @@ def nixl_errors(meaning: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise OSError(f"{meaning} ({error})") from None
+        kind = TimeoutError if isinstance(error, TimeoutError) else OSError
+        raise kind(f"{meaning} ({error})") from None
 
 
 class Backend:

@@ -83,6 +83,7 @@ class DeviceExport(Export):
 
 
 class Refusal(NamedTuple):
+    kind: type[OSError]
     reason: str
     until: float
     seconds: float
@@ -100,7 +101,7 @@ class Refusals:
 
     def check(self, rank: bytes) -> None:
         if (last := self._by_rank.get(rank)) and time.monotonic() < last.until:
-            raise OSError(last.reason)
+            raise last.kind(last.reason)
 
     @contextlib.contextmanager
     def noting(self, rank: bytes, meaning: str) -> Iterator[None]:
@@ -110,7 +111,9 @@ class Refusals:
         except OSError as error:
             last = self._by_rank.pop(rank, None)
             seconds = 2 * last.seconds if last else FIRST_RETRY_SECONDS
-            self._by_rank[rank] = Refusal(str(error), time.monotonic() + seconds, seconds)
+            self._by_rank[rank] = Refusal(
+                type(error), str(error), time.monotonic() + seconds, seconds
+            )
             if len(self._by_rank) > KEPT_REFUSALS:
                 del self._by_rank[next(iter(self._by_rank))]
             raise

@@ -15,9 +15,6 @@ from afd_runtime.connectors.mailbox.nixl.connection import Connection
 from afd_runtime.connectors.mailbox.paths.base import Access, OfferedBox, ShardResources, Steps
 from afd_runtime.link.protocol.framing import LinkError
 
-LEAST_POLLS = 100
-"""A shard that was too busy to look this often must not blame the path for the time it took."""
-
 
 class Agents(NamedTuple):
     words: Agent
@@ -89,8 +86,8 @@ class StagedAccess(Access):
 
     def _in_time(self, transfer: Iterable[int]) -> Steps:
         deadline = time.monotonic() + self._connect_seconds
-        for polls, _ in enumerate(transfer):
-            if polls >= LEAST_POLLS and time.monotonic() > deadline:
+        for _ in transfer:
+            if time.monotonic() > deadline:
                 raise TimeoutError("timed out")
             yield 0
 

@@ -34,11 +34,15 @@ class Chooser:
         ):
             raise ViolationError("malformed", "the offered box is out of range")
         reasons: list[str] = []
+        timed_out = False
         for path in PATHS:
             try:
-                return self._try(path, wire, offer, cleanup), Choice(path.name, "; ".join(reasons))
+                access = self._try(path, wire, offer, cleanup)
             except OSError as error:
                 reasons.append(f"not {path.name}: {error}")
+                timed_out |= isinstance(error, TimeoutError)
+            else:
+                return access, Choice(path.name, "; ".join(reasons), may_improve=timed_out)
         raise ViolationError("transport", f"no path works: {'; '.join(reasons)}")
 
     def _try(self, path: Path, wire: Wire, offer: Offer, cleanup: contextlib.ExitStack) -> Access:
