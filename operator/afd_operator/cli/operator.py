@@ -13,7 +13,7 @@ from pythonjsonlogger.json import JsonFormatter
 from afd_operator.cli.errors import CommandError
 from afd_operator.controller.controller import Scope
 from afd_operator.controller.process import CannotListen, operate
-from afd_operator.kube.client import NoCredentials
+from afd_operator.kube.credentials import NoCredentials
 from afd_operator.kube.lease import Candidacy
 from afd_operator.manifests.defaults import Images
 

@@ -9,7 +9,7 @@ from functools import partial
 from http import HTTPStatus
 
 from afd_operator.api.names import Json
-from afd_operator.controller import kueue, metrics
+from afd_operator.controller import kueue, metrics, orphans
 from afd_operator.controller.events import Events
 from afd_operator.controller.handshakes import HANDSHAKE
 from afd_operator.controller.nodes import Cordons
@@ -20,6 +20,7 @@ from afd_operator.kube.cache import Cache, Key, slim
 from afd_operator.kube.client import Client, Refused, Unanswered
 from afd_operator.kube.kinds import NODE, OPTIONAL, POD, REQUIRED, Kind
 from afd_operator.kube.queue import WorkQueue
+from afd_operator.kube.streams import Streams
 from afd_operator.manifests.defaults import Images
 
 logger = logging.getLogger(__name__)
@@ -54,8 +55,11 @@ class Controller:
         )
         self._list_wanted = asyncio.Event()
         self.listed = asyncio.Event()
+        # An API server that was away may come back with an etcd that was restored from a backup.
+        self.streams = Streams(relisted=self._list_wanted.set, interrupted=self._wait_for_list)
         # The cache may lack pods that exist, and planning would duplicate them: for all resources
-        # after another's term, and for one after a write with no answer. A list settles that.
+        # after another's term or an outage, and for one after a write with no answer. A list
+        # settles that.
         self._term = self._listed_in_term = 0
         self._doubted: set[Key] = set()
         self._put_off: set[Key] = set()
@@ -72,14 +76,10 @@ class Controller:
             self._cache.remove(kind, body)
         else:
             self._cache.put(kind, body)
-        if change is None:
-            # The watch has started over, and says nothing of what was deleted meanwhile.
-            self._list_wanted.set()
 
     def begin_term(self) -> None:
-        self._term += 1
         self._passed_at = time.monotonic()
-        self._list_wanted.set()
+        self._wait_for_list()
 
     def why_unhealthy(self) -> str | None:
         now = time.monotonic()
@@ -102,6 +102,11 @@ class Controller:
             tasks.create_task(self._around.paths.ask_forever())
             for _ in range(_WORKERS):
                 tasks.create_task(self._work_forever())
+
+    def _wait_for_list(self) -> None:
+        """No pass begins until a list has succeeded that began after this moment."""
+        self._term += 1
+        self._list_wanted.set()
 
     def _count(self, condition: str) -> int:
         statuses = (self._cache.deployment(key) or {} for key in self._cache.deployments())
@@ -150,7 +155,8 @@ class Controller:
                 try:
                     await self._list(kind, scope)
                 except Refused as refusal:
-                    missing = refusal.status == HTTPStatus.NOT_FOUND
+                    if missing := refusal.status == HTTPStatus.NOT_FOUND:
+                        self._cache.forget(kind)
                     hint = "; is the CRD installed? `afd crds` prints it" if missing else ""
                     raise Refused(refusal.status, f"{kind.plural}: {refusal}{hint}") from None
             for kind in OPTIONAL:
@@ -166,9 +172,20 @@ class Controller:
 
     async def _list(self, kind: Kind, scope: str | None) -> None:
         items: list[Json] = []
+        known = self._cache.newest_version(kind, scope)
         async for page in self._client.pages(kind, scope):
             items += (slim(kind, item) for item in page["items"])
-        self._cache.replace(kind, scope, items, int(page["metadata"]["resourceVersion"]))
+        version = int(page["metadata"]["resourceVersion"])
+        self._cache.replace(kind, scope, items, version, known)
+        if version < known:
+            logger.warning(
+                "The %s went back from version %d to %d, as after a restore of etcd",
+                *(kind.plural, known, version),
+            )
+            # The watches wait for versions that may be days away, and the cache may have taken the
+            # answers to recent writes for old news.
+            self.streams.start_over()
+            self._wait_for_list()
 
     async def _list_nodes(self) -> None:
         cordons, names = self._around.cordons, []
@@ -180,7 +197,7 @@ class Controller:
                         # Later on the watch may know better than this list.
                         cordons.see(node)
         except Refused as refusal:
-            if self.listed.is_set():
+            if self.listed.is_set() or refusal.status != HTTPStatus.FORBIDDEN:
                 raise
             logger.warning("Will not move pods off cordoned nodes: %s", refusal)
             self.watches_nodes = False
@@ -226,6 +243,8 @@ class Controller:
         if resource is None or "deletionTimestamp" in resource["metadata"]:
             self._around.handshakes.follow(key, ())
             self._around.paths.follow(key, ())
+            if resource:
+                await orphans.release_revisions(self._client, self._cache, resource)
         else:
             outcome = await Reconciliation(self._around, resource).run(may_give_way=may_give_way)
         if outcome.gave_way:

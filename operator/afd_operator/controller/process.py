@@ -9,13 +9,12 @@ from collections.abc import AsyncIterator, Sequence
 import prometheus_client
 from aiohttp import web
 
-from afd_operator.api.names import GROUP
 from afd_operator.controller import metrics
 from afd_operator.controller.controller import Controller, Scope
-from afd_operator.controller.watches import watch
-from afd_operator.kube.client import Client, Refused, Unanswered
+from afd_operator.kube.client import Client
 from afd_operator.kube.kinds import NODE, WATCHED
 from afd_operator.kube.lease import Candidacy, Election
+from afd_operator.kube.watches import watch
 from afd_operator.manifests.defaults import Images
 
 logger = logging.getLogger(__name__)
@@ -54,25 +53,13 @@ async def _run(
         await controller.listed.wait()
         if election:
             running.append(tasks.create_task(election.campaign(controller.begin_term)))
-        await _discoverable(client)
         logger.info(
-            "Serving %s at %s", ", ".join(namespaces) or "all namespaces", client.configuration.host
+            "Serving %s at %s", ", ".join(namespaces) or "all namespaces", client.connection.server
         )
         kinds = [*WATCHED, NODE] if controller.watches_nodes else WATCHED
-        await watch(client, kinds, namespaces, controller.observe)
+        await watch(client, controller.streams, kinds, namespaces, controller.observe)
         for task in running:
             task.cancel()
-
-
-async def _discoverable(client: Client) -> None:
-    """kopf looks the kinds up only once, and a new CRD is served a moment before it is listed."""
-    while True:
-        with contextlib.suppress(Refused, Unanswered):
-            if any(
-                group["name"] == GROUP for group in (await client.request("GET", "/apis"))["groups"]
-            ):
-                return
-        await asyncio.sleep(1)
 
 
 @contextlib.asynccontextmanager
@@ -80,7 +67,11 @@ async def _serve(
     controller: Controller, election: Election | None, host: str | None, port: int
 ) -> AsyncIterator[None]:
     async def healthz(_: web.Request) -> web.Response:
-        why = controller.why_unhealthy() or (election and election.why_unhealthy())
+        why = (
+            controller.why_unhealthy()
+            or controller.streams.why_unhealthy()
+            or (election and election.why_unhealthy())
+        )
         return web.Response(status=503 if why else 200, text=f"{why or 'ok'}\n")
 
     async def report(_: web.Request) -> web.Response:

@@ -2,6 +2,9 @@
 
 Watch events, lists and the answers to its own writes all go in, and the newest version of an object
 wins. So the next pass sees a pod that was just created, however late the watch is.
+
+The one exception is an etcd that is restored from a backup, where the cluster itself goes back. So
+a list overrules all that the cache knew when that list began, whatever the versions say.
 """
 
 from collections import defaultdict
@@ -46,10 +49,20 @@ class Cache:
         """Also those of a deleted resource of that name."""
         return list(self._objects[kind].get(key, {}).values())
 
+    def newest_version(self, kind: Kind, namespace: str | None) -> int:
+        """A list that begins now has at least this version, unless etcd was restored."""
+        versions = [self._listed.get((kind, namespace), 0)]
+        for key, found in self._objects[kind].items():
+            if namespace in (None, key.namespace):
+                versions += map(_version, found.values())
+        deleted = self._deleted[kind].values()
+        return max(versions + [last for where, last in deleted if namespace in (None, where)])
+
     def put(self, kind: Kind, body: Json) -> None:
         """An unwatched kind comes only from a pass's own write, which must not cut its back-off."""
         scopes = (None, body["metadata"]["namespace"])
-        if _version(body) > max(self._listed.get((kind, scope), 0) for scope in scopes):
+        listed = max(self._listed.get((kind, scope), 0) for scope in scopes)
+        if _version(body) > max(listed, self._last_version(kind, body["metadata"]["uid"])):
             self._store(kind, body, is_news=kind in WATCHED)
 
     def remove(self, kind: Kind, body: Json) -> None:
@@ -59,26 +72,30 @@ class Cache:
             self._drop(kind, metadata["uid"], is_news=kind in WATCHED)
 
     def replace(
-        self, kind: Kind, namespace: str | None, items: Iterable[Json], version: int
+        self, kind: Kind, namespace: str | None, items: Iterable[Json], version: int, known: int = 0
     ) -> None:
-        """Takes in a whole list, the only news of what was deleted while a watch was down."""
-        listed = set()
+        """Takes in a whole list, the only news of what was deleted while a watch was down.
+
+        `known` is what `newest_version` returned before the list began.
+        """
+        listed, settled = set(), max(version, known)
         for item in items:
-            listed.add(item["metadata"]["uid"])
-            self._store(kind, item)
+            listed.add(uid := item["metadata"]["uid"])
+            if self._last_version(kind, uid) <= settled:
+                self._store(kind, item)
         for key, found in list(self._objects[kind].items()):
             for uid, body in list(found.items()):
                 if (
                     namespace in (None, key.namespace)
                     and uid not in listed
-                    and _version(body) <= version
+                    and _version(body) <= settled
                 ):
                     self._drop(kind, uid)
         self._listed[kind, namespace] = version
         self._deleted[kind] = {
             uid: (where, last)
             for uid, (where, last) in self._deleted[kind].items()
-            if last > version or namespace not in (None, where)
+            if last > settled or namespace not in (None, where)
         }
 
     def forget(self, kind: Kind) -> None:
@@ -92,8 +109,6 @@ class Cache:
 
     def _store(self, kind: Kind, body: Json, *, is_news: bool = True) -> None:
         uid, key = body["metadata"]["uid"], _key(kind, body)
-        if _version(body) <= self._last_version(kind, uid):
-            return
         if self._keys.get(uid, key) != key:
             self._drop(kind, uid)
         self._keys[uid] = key

@@ -9,29 +9,34 @@ import sys
 import time
 
 from afd_operator.cli.errors import CommandError
-from afd_operator.cli.status.observation import observe
+from afd_operator.cli.status.observation import Unavailable, observe
 from afd_operator.cli.status.report import Report, report_of
-from afd_operator.cli.status.session import Session, Unavailable
 from afd_operator.cli.status.tree import drawn
+from afd_operator.kube.client import Client
+from afd_operator.kube.credentials import NoCredentials, Source
 
 _POLL_SECONDS = 2
+_TIMEOUT_SECONDS = 20
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 def main(options: argparse.Namespace) -> int:
     try:
         asyncio.run(_run(options))
-    except Unavailable as error:
+    except (NoCredentials, Unavailable) as error:
         raise CommandError(str(error)) from None
     return 0
 
 
 async def _run(options: argparse.Namespace) -> None:
-    async with Session(options.kubeconfig, options.context).opened() as session:
-        namespace = options.namespace or session.namespace
+    client = await Client.connect(
+        Source.for_user(options.kubeconfig, options.context), _TIMEOUT_SECONDS
+    )
+    try:
+        namespace = options.namespace or client.connection.namespace
 
         async def look() -> Report:
-            return report_of(await observe(session, namespace, options.name), time.time())
+            return report_of(await observe(client, namespace, options.name), time.time())
 
         report = await look()
         _show(report, options)
@@ -45,6 +50,8 @@ async def _run(options: argparse.Namespace) -> None:
             except Unavailable as error:
                 if last != (last := str(error)):
                     print(f"{error} (still watching)", file=sys.stderr, flush=True)
+    finally:
+        await client.close()
 
 
 def _show(report: Report, options: argparse.Namespace) -> None:

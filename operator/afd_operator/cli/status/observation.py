@@ -7,8 +7,16 @@ from dataclasses import dataclass
 from http import HTTPStatus
 
 from afd_operator.api.names import DEPLOYMENT_LABEL, KIND, Json
-from afd_operator.cli.status.session import Session, Unavailable
+from afd_operator.kube.client import Client, Refused, Unanswered
 from afd_operator.kube.kinds import DEPLOYMENT, EVENT, NODE, POD
+
+
+class Unavailable(Exception):
+    """Its text is for the user."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 @dataclass(frozen=True)
@@ -20,9 +28,9 @@ class Observation:
     warnings: list[Json]
 
 
-async def observe(session: Session, namespace: str, name: str) -> Observation:
-    resource = await _resource(session, namespace, name)
-    labelled = await session.get(POD.path(namespace), labelSelector=f"{DEPLOYMENT_LABEL}={name}")
+async def observe(client: Client, namespace: str, name: str) -> Observation:
+    resource = await _resource(client, namespace, name)
+    labelled = await _get(client, POD.path(namespace), labelSelector=f"{DEPLOYMENT_LABEL}={name}")
     pods = [
         pod
         for pod in labelled["items"]
@@ -31,24 +39,24 @@ async def observe(session: Session, namespace: str, name: str) -> Observation:
         if owner["uid"] == resource["metadata"]["uid"]
     ]
     node_names = {pod["spec"].get("nodeName") for pod in pods} - {None}
-    nodes = await asyncio.gather(*(_if_allowed(session, NODE.path(None, n)) for n in node_names))
+    nodes = await asyncio.gather(*(_if_allowed(client, NODE.path(None, n)) for n in node_names))
     events: Json = {}
     if any(pod.get("status", {}).get("phase") == "Pending" for pod in pods):
         selector = "involvedObject.kind=Pod,type=Warning"
-        events = await _if_allowed(session, EVENT.path(namespace), fieldSelector=selector)
+        events = await _if_allowed(client, EVENT.path(namespace), fieldSelector=selector)
     by_name = {node["metadata"]["name"]: node for node in nodes if node}
     return Observation(resource, pods, by_name, events.get("items", []))
 
 
-async def _resource(session: Session, namespace: str, name: str) -> Json:
+async def _resource(client: Client, namespace: str, name: str) -> Json:
     try:
-        return await session.get(DEPLOYMENT.path(namespace, name))
+        return await _get(client, DEPLOYMENT.path(namespace, name))
     except Unavailable as error:
         if error.status != HTTPStatus.NOT_FOUND:
             raise
     advice = "`kubectl get afd -A` lists all, and -n chooses a namespace"
     try:
-        others = (await session.get(DEPLOYMENT.path(namespace)))["items"]
+        others = (await _get(client, DEPLOYMENT.path(namespace)))["items"]
         if close := difflib.get_close_matches(name, [o["metadata"]["name"] for o in others], n=1):
             advice = f"did you mean {close[0]}?"
     except Unavailable as error:
@@ -57,10 +65,22 @@ async def _resource(session: Session, namespace: str, name: str) -> Json:
     raise Unavailable(f"no {KIND} {name} in namespace {namespace}; {advice}")
 
 
-async def _if_allowed(session: Session, path: str, **query: str) -> Json:
+async def _if_allowed(client: Client, path: str, **query: str) -> Json:
     try:
-        return await session.get(path, **query)
+        return await _get(client, path, **query)
     except Unavailable as error:
         if error.status not in (HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
             raise
     return {}
+
+
+async def _get(client: Client, path: str, **query: str) -> Json:
+    server = client.connection.server
+    try:
+        return await client.request("GET", path, query=query)
+    except Unanswered as error:
+        raise Unavailable(f"cannot reach {server}: {error}") from None
+    except Refused as refusal:
+        if refusal.status == HTTPStatus.UNAUTHORIZED:
+            raise Unavailable(f"{server} does not accept your credentials; log in again") from None
+        raise Unavailable(str(refusal), refusal.status) from None

@@ -1,5 +1,7 @@
 """The kopf wiring. kopf only watches: with no change handlers, it writes nothing."""
 
+import asyncio
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -7,33 +9,56 @@ from typing import Any, cast
 import kopf
 
 from afd_operator.api.names import Json
-from afd_operator.kube.client import Client, load_credentials, needs_proxy
-from afd_operator.kube.kinds import Kind
+from afd_operator.kube.client import Client, Refused, Unanswered
+from afd_operator.kube.kinds import NODE, Kind
+from afd_operator.kube.streams import Streams
 
 Observer = Callable[[Kind, str | None, Json], None]
 
 
 async def watch(
-    client: Client, kinds: Sequence[Kind], namespaces: Sequence[str], observe: Observer
+    client: Client,
+    streams: Streams,
+    kinds: Sequence[Kind],
+    namespaces: Sequence[str],
+    observe: Observer,
 ) -> None:
     """Runs until SIGINT or SIGTERM."""
+    connection = client.connection
+    scopes: Sequence[str | None] = namespaces or [None]
+    paths = (kind.path(None if kind == NODE else scope) for kind in kinds for scope in scopes)
+    streams.expect(connection.server, paths)
     registry, settings = kopf.OperatorRegistry(), _settings()
     for kind in kinds:
         _register(registry, kind, observe)
         if kind.selector:
             settings.watching.label_selectors[kind.group, kind.version, kind.plural] = kind.selector
 
-    @kopf.on.login(registry=registry)
-    async def login(**_: Any) -> kopf.ConnectionInfo:
-        return await _connection(client.configuration)
+    await _discoverable(client, kinds)
+    async with connection.session(streams) as session:
 
-    await kopf.operator(
-        registry=registry,
-        settings=settings,
-        standalone=True,
-        clusterwide=not namespaces,
-        namespaces=namespaces,
-    )
+        @kopf.on.login(registry=registry)
+        async def login(**_: Any) -> kopf.AiohttpSession:
+            return kopf.AiohttpSession(server=connection.server, aiohttp_session=session)
+
+        await kopf.operator(
+            registry=registry,
+            settings=settings,
+            standalone=True,
+            clusterwide=not namespaces,
+            namespaces=namespaces,
+        )
+
+
+async def _discoverable(client: Client, kinds: Sequence[Kind]) -> None:
+    """kopf looks the kinds up only once, and a new CRD is served a moment before it is listed."""
+    wanted = {kind.group for kind in kinds if kind.group}
+    while True:
+        with contextlib.suppress(Refused, Unanswered):
+            groups = (await client.request("GET", "/apis")).get("groups", [])
+            if wanted <= {group["name"] for group in groups}:
+                return
+        await asyncio.sleep(1)
 
 
 def _register(registry: kopf.OperatorRegistry, kind: Kind, observe: Observer) -> None:
@@ -69,20 +94,3 @@ def _settings() -> kopf.OperatorSettings:
     # The default gives up after a minute, and an API server may be away for longer.
     settings.networking.error_backoffs = itertools.repeat(1)
     return settings
-
-
-async def _connection(configuration: Any) -> kopf.ConnectionInfo:
-    """kopf would choose its own credentials, and might then watch another cluster."""
-    await load_credentials(configuration)
-    scheme, _, token = configuration.api_key.get("BearerToken", "").partition(" ")
-    return kopf.ConnectionInfo(
-        server=configuration.host,
-        ca_path=configuration.ssl_ca_cert,
-        insecure=not configuration.verify_ssl,
-        scheme=scheme or None,
-        token=token.strip() or None,
-        certificate_path=configuration.cert_file,
-        private_key_path=configuration.key_file,
-        proxy_url=configuration.proxy,
-        trust_env=needs_proxy(configuration),
-    )
