@@ -125,14 +125,15 @@ def test_kueue_is_told_of_each_group_and_of_its_end(api, deployment, install):
         body = {"apiVersion": WORKLOAD.api_version, "kind": "Workload", "spec": spec}
         api.call("POST", WORKLOAD.path(NAMESPACE), body | {"metadata": {"name": name}})
     try:
-        gone = {min(deployment.pods("attention")), min(deployment.pods("ffn"))}
-        for name in gone:
-            deployment.on_pod("DELETE", name)
-        deployment.expect(1, 2, without=gone)
-        until("the server's Workload to go", lambda: workloads().keys() == {ffn})
+        deployment.on_pod("DELETE", min(deployment.pods("ffn")))
+        # Kueue would delete a replacement within the group, so the whole set gets a new one.
+        until("the set's Workload to go", lambda: workloads().keys() == {server})
+        new = deployment.expect(1, 2).keys() - pods.keys()
+        [group] = {marks(deployment.pods()[name])["kueue.x-k8s.io/pod-group-name"] for name in new}
+        assert (len(new), group != ffn) == (2, True)
         deployment.condition("Degraded", "NoFailure")
         deployment.kubectl("delete", "afd", deployment.name)
-        until("the set's Workload to go", lambda: not workloads())
+        until("the server's Workload to go", lambda: not workloads())
     finally:
         for name in pods:
             deployment.on_pod("PATCH", name, body={"metadata": {"finalizers": None}})
@@ -165,7 +166,14 @@ def test_a_provisioning_request_lasts_while_its_pods_wait(api, operator, deploym
     uid = request["metadata"]["uid"]
     until("another try", lambda: requests().get(name, request)["metadata"]["uid"] != uid)
 
-    for pod in deployment.pods():
+    # Cluster Autoscaler would look for room for the bound pod a second time.
+    deployment.bind(min(pods), "new")
+    until(
+        "a request for one pod",
+        lambda: requests().get(name, request)["spec"]["podSets"][0]["count"] == 1,
+    )
+
+    for pod in deployment.pods().keys() - {min(pods)}:
         deployment.bind(pod, "new")
     until("all to go", lambda: not requests() and not deployment.owned("podtemplates"))
     deployment.on_pod("DELETE", min(pods))

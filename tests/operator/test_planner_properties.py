@@ -1,12 +1,14 @@
-"""Seeded histories of edits, failures, refusals, cordons, kills and stale reads."""
+"""Seeded histories of edits, failures, refusals, cordons, kills, shortages and stale reads."""
 
 import itertools
+import math
 import os
 import random
 from collections import Counter
 
 import pytest
 
+from afd_operator.api import names
 from afd_operator.api.names import ROLES
 from afd_operator.planner.budgets import budgets
 from support.world import World, serving
@@ -17,6 +19,17 @@ MISHAPS = [
     World.fail,
     lambda world, pod: world.change(pod, ready=False),
     lambda world, pod: world.change(pod, displaced=True),
+    lambda world, pod: world.change(pod, displaced=True, reclaimed=True),
+    lambda world, pod: world.undeletable.add(pod.uid),
+    lambda world, pod: world.undeletable.update(each.uid for each in world.pods),
+    World.edit_pod,
+    lambda world, pod: world.edit_pod(pod, annotations={names.GROUP_SIZE_ANNOTATION: "3"}),
+    lambda world, pod: world.edit_pod(pod, annotations={names.GROUP_SIZE_ANNOTATION: "9" * 10}),
+    lambda world, pod: world.edit_pod(pod, annotations={names.MEMBER_ANNOTATION: "1"}),
+    lambda world, pod: world.edit_pod(pod, labels={names.ROLE_LABEL: None}),
+    lambda world, pod: world.edit_pod(pod, labels={names.POD_INDEX_LABEL: "7"}),
+    lambda world, pod: world.edit_pod(pod, labels={names.LINK_LABEL: "z"}),
+    lambda world, pod: world.edit_pod(pod, labels={names.GROUP_LABEL: f"g{pod.uid}"}),
 ]
 
 
@@ -34,7 +47,7 @@ def random_spec(draw):
             "maxUnavailable": unavailable,
             "paused": draw.random() < 0.1,
         },
-        "link": draw.choice(["a", "b", "c", "d", "fixed"]),
+        "link": draw.choice(["a", "b", "c", "d", "fixed", "colocated"]),
         "attention": draw.randint(1, 2),
         "ffn": draw.randint(1, 2),
     }
@@ -46,28 +59,54 @@ def ready(groups, link=None):
 
 def reconcile_within_bounds(world, most_writes):
     """Judged by what the operator could know: it cannot spare a pod whose death is unreported."""
-    goal, rollout, memory = world.goal, world.goal.rollout, world.memory
+    goal, rollout = world.goal, world.goal.rollout
     before = {role: world.groups(role, world.seen) for role in ROLES}
-    # The operator never puts a new pod into a collective that has run.
-    assert all(g.roster in (None, memory.rosters.get(g.id, g.roster)) for g in before["attention"])
+    collectives = {g.id for g in before["attention"] if any(pod.started for pod in g.pods)}
     world.reconcile(most_writes)
     after = {role: world.groups(role, world.seen) for role in ROLES}
     wanted = {"attention": goal.replicas, "ffn": goal.topology.sets_for(goal.replicas)}
+    # The operator never puts a new pod into a collective that has run.
+    assert not collectives & {creation.group for creation in world.plan.creations}
 
+    stuck = {each.pod.uid for each in world.plan.deletions} & world.undeletable
     for role in ROLES:
-        if {g.id for g in after[role]} - {g.id for g in before[role]}:
-            # One group that is leaving a cordoned node counts as gone.
-            leaving = any(group.displaced for group in after[role])
-            assert len(after[role]) <= wanted[role] + rollout.max_surge + leaving
+        added = [g for g in after[role] if g.id not in {each.id for each in before[role]}]
+        # A broken group that cannot be deleted counts as gone.
+        counted = [g for g in after[role] if g.ready or not stuck & {pod.uid for pod in g.pods}]
+        if stuck and role == "ffn":
+            # Whole ones that cannot be deleted do not keep a link from its first set.
+            sets = Counter(each.link for each in counted)
+            added = [each for each in added if sets[each.link] > 1]
+        if added:
+            # One group that is leaving a cordoned node counts as gone too.
+            moved = {pod.replaces for group in after[role] for pod in group.pods}
+            leaving = any(group.displaced or group.id in moved for group in after[role])
+            assert len(counted) <= wanted[role] + rollout.max_surge + leaving
+
+    # A ready group gives up its devices only while it can answer nothing.
+    yielded = {each.pod.group for each in world.plan.deletions if each.reason == "MakingRoom"}
+    deleted = {each.pod.group for each in world.plan.deletions}
+    working = {
+        server.link
+        for server in before["attention"]
+        if server.ready and server.id not in deleted - yielded
+        if server.fixed
+        or any(
+            s.ready and s.link == server.link and s.id not in deleted - yielded
+            for s in before["ffn"]
+        )
+    }
+    assert not any(g.link in working for r in ROLES for g in before[r] if g.id in yielded)
+    before = {role: [g for g in before[role] if g.id not in yielded] for role in ROLES}
 
     # Without surge, an only set has to go before another model's can come.
     old_links = {g.link for g in before["attention"] if not g.fixed} - {goal.link}
     if not (goal.most_sets == 1 and old_links):
-        have_sets = {"fixed", *(each.link for each in before["ffn"])}
+        have_sets = {"fixed", "colocated", *(each.link for each in before["ffn"])}
         can_answer = [server for server in before["attention"] if server.link in have_sets]
         floor = min(ready(can_answer), goal.replicas - rollout.max_unavailable)
         assert ready(after["attention"]) >= floor
-    links = {server.link for server in after["attention"]} | {goal.link}
+    links = {server.link for server in after["attention"] if server.id not in deleted} | {goal.link}
     of_use = [each for each in before["ffn"] if each.link in links]
     assert ready(after["ffn"]) >= min(ready(of_use), goal.wanted("ffn") - rollout.max_unavailable)
     for link in {server.link for server in after["attention"] if server.ready}:
@@ -75,26 +114,47 @@ def reconcile_within_bounds(world, most_writes):
             assert ready(after["ffn"], link) or not ready(before["ffn"], link)
 
 
+def with_a_stale_spec(world, earlier, draw):
+    """One pass with all of an earlier spec, or with its revisions, as after an invalid edit."""
+    latest = world.spec
+    stale = earlier if draw.random() < 0.5 else {k: earlier[k] for k in ("link", *ROLES)}
+    world.edit(**stale)
+    reconcile_within_bounds(world, None)
+    world.edit(**latest)
+
+
 def live_through(seed):
     draw = random.Random(seed)
-    world = World(sizes=(draw.randint(1, 2), draw.randint(1, 2)), **random_spec(draw))
-    world.lags = True
+    sizes = draw.randint(1, 2), draw.randint(1, 2)
+    world = World(sizes=sizes, **random_spec(draw))
+    # The devices of one server and one set, and up to a few more.
+    limit = draw.choice([None, "devices", "devices", "quota"])
+    if limit:
+        setattr(world, limit, sizes[0] + 2 * sizes[1] + draw.choice([0, 0, 1, 2, 3, 6]))
+    world.lags, specs = True, [world.spec]
     for _ in range(40):
         if draw.random() < 0.3:
             world.edit(**dict(draw.sample(sorted(random_spec(draw).items()), 2)))
-        if world.pods and draw.random() < 0.3:
+            specs.append(world.spec)
+        if world.pods and draw.random() < 0.4:
             draw.choice(MISHAPS)(world, draw.choice(world.pods))
         world.stale = {uid: world.stale[uid] for uid in sorted(world.stale) if draw.random() < 0.3}
         world.refused = {name for name in sorted(world.revisions) if draw.random() < 0.1}
-        reconcile_within_bounds(world, draw.choice([None, None, None, 1, 2]))
+        if draw.random() < 0.1:
+            with_a_stale_spec(world, draw.choice(specs), draw)
+        reconcile_within_bounds(world, draw.choice([None, None, None, None, 1, 2]))
         if draw.random() < 0.6:
             world.tick(broken={name for name in sorted(world.revisions) if draw.random() < 0.2})
 
     world.edit(rollout=world.goal.rollout.written() | {"paused": False})
-    world.stale, world.lags, world.refused = {}, False, set()
+    world.stale, world.lags, world.refused, world.undeletable = {}, False, set(), set()
     for _ in range(10):
         reconcile_within_bounds(world, None)
         world.tick()
+    world.settle()
+    assert world.answers() or not world.goal.replicas
+
+    world.devices = world.quota = math.inf
     world.settle()
     goal = world.goal
     wanted = Counter({goal.current[role]: goal.wanted(role) for role in reversed(ROLES)})

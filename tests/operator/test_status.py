@@ -1,14 +1,20 @@
+from pathlib import Path
+
 import pytest
 
 from afd_operator.api.resource import AFDDeployment
 from afd_operator.manifests.defaults import Images
 from afd_operator.manifests.render import render
-from afd_operator.planner.goal import Goal, Revision
+from afd_operator.planner.goal import Goal
 from afd_operator.planner.pods import Pod
+from afd_operator.planner.revisions import Revision
 from afd_operator.planner.status import status_of
+from afd_operator.planner.troubles import unexplained_crash
 
 READY = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}
 STORED = {"metadata": {"name": "demo", "namespace": "default", "generation": 3}}
+# What vLLM wrote as it failed to start in each of these ways.
+LOGS = {path.stem: path.read_text() for path in (Path(__file__).parent / "data/logs").iterdir()}
 
 
 @pytest.fixture
@@ -64,6 +70,16 @@ def engine(**container):
             "demo-ffn-0",
         ),
         (
+            engine(state={"terminated": {"exitCode": 1, "message": LOGS["absent-path"][-2048:]}}),
+            "ModelNotFound",
+            "spec.model.name: /models/absent is not in the volume",
+        ),
+        (
+            engine(state={"terminated": {"exitCode": 1, "message": LOGS["empty-folder"][-2048:]}}),
+            "ModelNotFound",
+            "spec.model.name: /models/empty has no config.json",
+        ),
+        (
             {"phase": "Failed", "reason": "Evicted", "message": "low on disk"},
             "Evicted",
             "low on disk",
@@ -77,6 +93,28 @@ def test_the_status_says_why_it_is_not_ready(status, ffn, reason, words):
     assert len(found["Ready"]["message"]) < 1000
     assert found["Degraded"]["status"] == str(reason != "Starting")
     assert (found["Available"]["status"], found["Available"]["reason"]) == ("False", "NoReadySet")
+
+
+_WORKERS_ERROR = "AttributeError: '_OpNamespace' '_C' object has no attribute 'init_cpu_memory_env'"
+_SUDDEN_DEATH = "Worker proc VllmWorker-0 died unexpectedly (exit code: -11)"
+
+
+@pytest.mark.parametrize("prefix", ["", "[attention] "])
+@pytest.mark.parametrize(
+    ("last_line", "reason"),
+    [
+        (_WORKERS_ERROR, "Crashed"),
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2 GiB", "OutOfMemory"),
+        (_SUDDEN_DEATH, "Crashed"),
+    ],
+)
+def test_a_workers_own_error_is_found_in_the_log(prefix, last_line, reason):
+    caught = "WARNING 01-01 00:00:00 [hub.py:1] OSError: tried again\n"
+    lines = (caught + LOGS["worker-crash"].replace(_WORKERS_ERROR, last_line)).splitlines()
+    log = "".join(f"{prefix}{line}\n" for line in lines)
+    crash = unexplained_crash(engine(state={"terminated": {"exitCode": 1, "message": log[-2048:]}}))
+    message = f"container engine exited with status 1: {last_line}"
+    assert crash.explained_by(log).told == (reason, message)
 
 
 def test_the_deadline_counts_from_the_last_progress(status):

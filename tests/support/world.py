@@ -1,42 +1,56 @@
 """A small model of a cluster, for the planner to act on."""
 
 import itertools
+import math
 from collections import Counter
 from dataclasses import replace
 
+from afd_operator.api import names
 from afd_operator.api.spec import Rollout
 from afd_operator.api.topology import Topology
-from afd_operator.planner.goal import Goal, Memory, Revision
+from afd_operator.planner.goal import Goal, Memory
 from afd_operator.planner.plan import plan, remember, revisions_in_use
 from afd_operator.planner.pods import Pod
+from afd_operator.planner.recent import Journal
+from afd_operator.planner.refusals import creations_despite
+from afd_operator.planner.revisions import Revision
+from afd_operator.planner.troubles import Trouble
 from afd_operator.planner.units import groups_of
+
+NO_ROOM = Trouble("Unschedulable", "too few devices")
 
 
 class World:
     """Revisions are named like "ffn-a1": the role, the link, and the role's own version.
 
-    The link "fixed" stands for an upstream connector.
+    The link "fixed" stands for an upstream connector, and "colocated" for colocated pods. An FFN
+    pod takes two devices, a colocated one three, and any other one.
     """
 
-    def __init__(self, sizes=(1, 1), **spec):
+    def __init__(self, sizes=(1, 1), devices=math.inf, quota=math.inf, **spec):
+        self.devices, self.quota = devices, quota
         self.pods, self.revisions, self.now, self.memory = [], {}, 1000.0, Memory()
         # What the watch has yet to report: by UID, a pod as the operator still sees it.
         self.stale, self.lags = {}, False
         # The revisions whose pods the API server refuses.
         self.refused = set()
+        # The UIDs of the pods that it will not delete.
+        self.undeletable = set()
+        self.journal = Journal(self.now)
         self._ids = map("{:04}".format, itertools.count())
         self._sizes = dict(zip(("attention", "ffn"), sizes, strict=True))
-        self._spec = {"replicas": 1, "topology": {}, "rollout": {}, "link": "a"}
-        self._spec |= dict.fromkeys(self._sizes, 1)
+        self.spec = {"replicas": 1, "topology": {}, "rollout": {}, "link": "a"}
+        self.spec |= dict.fromkeys(self._sizes, 1)
         self.edit(**spec)
 
     def edit(self, **changes):
-        spec = self._spec = self._spec | changes
-        fixed, current = spec["link"] == "fixed", {}
+        spec = self.spec = self.spec | changes
+        fixed, colocated = spec["link"] in ("fixed", "colocated"), spec["link"] == "colocated"
+        current = {}
         for role, size in self._sizes.items():
             name = f"{role}-{spec['link']}{spec[role]}"
-            size = sum(self._sizes.values()) if fixed else size
-            fresh = Revision(name, role, spec["link"], size, int(next(self._ids)), fixed)
+            size = 1 if colocated else sum(self._sizes.values()) if fixed else size
+            fresh = Revision(name, role, spec["link"], size, int(next(self._ids)), fixed, colocated)
             current[role] = current.get("attention") if fixed else None
             current[role] = current[role] or self.revisions.setdefault(name, fresh)
         topology = Topology.parse({} if fixed else spec["topology"])
@@ -52,26 +66,40 @@ class World:
 
         With `most_writes` the operator is killed after that many.
         """
-        goal = replace(self.goal, memory=self.memory)
-        self.plan = plan(goal, self.seen, self.now, lambda: next(self._ids))
-        writes = [*self.plan.deletions, *((c, i) for c in self.plan.creations for i in c.indexes)]
-        done, refused = [], False
-        for write in writes[:most_writes]:
-            if isinstance(write, tuple):
-                if write[0].revision.name in self.refused:
-                    refused = True
-                else:
-                    done.append(f"+{self._create(*write).revision}")
-                continue
-            self.delete(write.pod, 5 if write.hurried else 100)
+        pods = self.journal.observe(self.seen, self.now)
+        goal = replace(self.goal, memory=self.memory, recent=self.journal.recent)
+        self.plan = plan(goal, pods, self.now, lambda: next(self._ids))
+        done, deletions = [], self.plan.deletions[:most_writes]
+        stuck = {d.pod.uid for d in deletions if d.pod.stops_at is None} & self.undeletable
+        for deletion in (each for each in deletions if each.pod.uid not in stuck):
+            self.delete(deletion.pod, 5 if deletion.hurried else 100)
             # The answer to a write goes into the cache.
-            self.stale.pop(write.pod.uid, None)
-            if write.pod.stops_at is None:
-                done.append(f"-{write.pod.revision}")
-        if most_writes is None:
-            for name in self.revisions.keys() - revisions_in_use(goal, self.seen):
-                del self.revisions[name]
-            self.memory = replace(remember(goal, self.seen, keep_fallback=refused), refused=refused)
+            self.stale.pop(deletion.pod.uid, None)
+            if deletion.pod.stops_at is None:
+                done.append(f"-{deletion.pod.revision}")
+        self.journal.note_deletions({each.pod.uid for each in deletions} - stuck, stuck)
+
+        creations = creations_despite(stuck, self.plan, goal, pods)
+        writes = [(creation, index) for creation in creations for index in creation.indexes]
+        refused, over_quota = False, set()
+        for creation, index in writes[: most_writes and most_writes - len(deletions)]:
+            revision = creation.revision
+            if _devices([*self.pods, revision]) > self.quota:
+                over_quota.add(revision.name)
+            if revision.name in self.refused | over_quota:
+                refused = True
+            else:
+                done.append(f"+{self._create(creation, index).revision}")
+        if most_writes is not None:
+            self.journal = Journal(self.now)
+            return done
+
+        held_back = bool(self.plan.held_back) or creations != self.plan.creations
+        self.journal.note_pass(over_quota, held_back=held_back, now=self.now)
+        for name in self.revisions.keys() - revisions_in_use(goal, self.seen):
+            del self.revisions[name]
+        owed = refused or held_back or bool(stuck)
+        self.memory = replace(remember(goal, self.seen, keep_fallback=owed), refused=refused)
         return done
 
     def _create(self, creation, index):
@@ -81,8 +109,11 @@ class World:
             *(revision.name, revision.link, self.now),
             failures=creation.setback.failures if creation.setback else 0,
             fixed=revision.fixed,
+            colocated=revision.colocated,
+            replaces=creation.replaces,
         )
         self.pods.append(pod)
+        self.journal.note_created(name, name, revision.name, pod.failures, self.now)
         return pod
 
     def _set(self, pods):
@@ -99,6 +130,23 @@ class World:
     def fail(self, pod):
         self.change(pod, started=True, ended=True, ready=False)
 
+    def edit_pod(self, pod, labels=(), annotations=()):
+        """Replaces all of its annotations, changes these labels, and has it read anew."""
+        own = {
+            names.ROLE_LABEL: pod.role,
+            names.GROUP_LABEL: pod.group,
+            names.POD_INDEX_LABEL: str(pod.index),
+            names.REVISION_LABEL: pod.revision,
+            names.LINK_LABEL: pod.link,
+        }
+        metadata = {"name": pod.name, "uid": pod.uid, "creationTimestamp": "2026-01-01T00:00:00Z"}
+        metadata |= {"labels": own | dict(labels), "annotations": dict(annotations)}
+        if read := Pod.of({"metadata": metadata}, {}, self.revisions):
+            place = ("role", "group", "index", "group_size", "revision", "link", "fixed")
+            self.change(pod, **{key: getattr(read, key) for key in place})
+        else:
+            self.change(pod, stray=True)
+
     def groups(self, role, pods=None):
         return [group for group in groups_of(pods or self.pods, role) if group.pods]
 
@@ -108,34 +156,63 @@ class World:
     def ready(self, role):
         return sum(group.ready for group in self.groups(role))
 
+    def links_with_shards(self):
+        """Those on which a server finds each shard in one set or another."""
+        ready = [pod for pod in self.live("ffn") if pod.ready]
+        found = Counter(link for link, _ in {(pod.link, pod.index) for pod in ready})
+        whole = {link for link, shards in found.items() if shards >= self._sizes["ffn"]}
+        return {"fixed", "colocated", *whole}
+
+    def answers(self):
+        links = self.links_with_shards()
+        return any(server.ready and server.link in links for server in self.groups("attention"))
+
     def tick(self, broken=()):
-        """Stopping pods go, and the others turn ready: a server only with a set of its link."""
+        """Stopping pods go, and the others get devices, the oldest first.
+
+        Those that have them turn ready: a server only with a set of its link.
+        """
         self.now += 20
         self._set([pod for pod in self.pods if pod.stops_at is None])
+        free = self.devices - _devices(pod for pod in self.pods if pod.placed)
+        for pod in [pod for pod in self.pods if not (pod.placed or pod.ended)]:
+            if _devices([pod]) <= free:
+                free -= _devices([pod])
+                self.change(pod, node=f"node-{int(pod.uid) % 3}", trouble=None)
+            elif not pod.trouble:
+                self.change(pod, trouble=NO_ROOM)
+        # An init container holds a collective's pods until all of them have nodes.
+        whole = {g.id for g in self.groups("attention") if len(g.placed) == g.size}
         for role in ("ffn", "attention"):
-            links = {"fixed", *(group.link for group in self.groups("ffn") if group.ready)}
+            links = self.links_with_shards()
             for pod in self.live(role):
                 able = pod.revision not in broken and (role == "ffn" or pod.link in links)
-                ready = not pod.ended and (pod.ready or able)
-                if (pod.started, pod.ready) != (True, ready):
-                    self.change(pod, started=True, ready=ready)
+                started = pod.started or (pod.placed and (role == "ffn" or pod.group in whole))
+                ready = started and not pod.ended and (pod.ready or able)
+                if (pod.started, pod.ready) != (started, ready):
+                    self.change(pod, started=started, ready=ready)
 
     def settle(self, broken=()):
         """Returns each step that did something."""
         self.stale, self.lags, steps = {}, False, []
         for _ in range(200):
-            before = list(self.pods)
+            before = list(self.pods), self.journal.recent.over_quota
             if step := self.reconcile():
                 steps.append(step)
                 # The pass that the operator's own writes set off.
                 steps += filter(None, [self.reconcile()])
             self.tick(broken)
-            if self.pods == before and self.plan.wake_at is None:
+            if (self.pods, self.journal.recent.over_quota) == before and self.plan.wake_at is None:
                 return steps
         raise AssertionError(f"never settled: {steps[-5:]}")
 
     def census(self):
         return Counter(g.revision for role in self._sizes for g in self.groups(role) if g.ready)
+
+
+def _devices(pods):
+    """A revision stands for one more of its pods."""
+    return sum(3 if each.colocated else 2 if each.role == "ffn" else 1 for each in pods)
 
 
 def serving(**spec):

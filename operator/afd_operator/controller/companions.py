@@ -1,17 +1,21 @@
 """The objects that a resource's pods call for, as the pods are now."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from afd_operator.api.names import ROLES, Json, Role
 from afd_operator.api.resource import Metadata
+from afd_operator.kube.kinds import PROVISIONING_REQUEST
 from afd_operator.manifests.budget import disruption_budget
 from afd_operator.manifests.pod import GroupManifests
 from afd_operator.manifests.revision import needed_by
 from afd_operator.manifests.service import headless_services
 from afd_operator.planner.budgets import budgets
-from afd_operator.planner.goal import Goal, Revision
+from afd_operator.planner.goal import Goal
 from afd_operator.planner.pods import Pod
+from afd_operator.planner.revisions import Revision
 from afd_operator.planner.units import groups_of
+
+_FINAL = {"Failed", "BookingExpired", "CapacityRevoked"}
 
 
 def companions_of_pods(
@@ -30,12 +34,23 @@ def companions_of_pods(
         yield from needed_by(revision)
     for group in (group for role in ROLES for group in groups_of(pods, role)):
         if (revision := revisions.get(group.revision, {})).get("data", {}).get("scheduling"):
-            waits = any(pod.awaits_request for pod in group.pods)
-            yield from GroupManifests(owner, revision, group.id).for_schedulers(awaits_nodes=waits)
+            waiting = {pod.index for pod in group.pods if pod.awaits_request}
+            yield from GroupManifests(owner, revision, group.id).for_schedulers(waiting=waiting)
 
 
-def is_spent(request: Json) -> bool:
-    """Cluster Autoscaler does no more for such a ProvisioningRequest, nor for its pods."""
-    conditions = request.get("status", {}).get("conditions", [])
-    final = ("Failed", "BookingExpired", "CapacityRevoked")
-    return any(each["type"] in final and each["status"] == "True" for each in conditions)
+def spent_requests(requests: Iterable[Json], companions: Iterable[Json]) -> Iterator[Json]:
+    """The ProvisioningRequests that will bring no more of the nodes that their pods lack."""
+    wanted = {
+        each["metadata"]["name"]: each["spec"]["podSets"]
+        for each in companions
+        if each["kind"] == PROVISIONING_REQUEST.name
+    }
+    for request in requests:
+        conditions = request.get("status", {}).get("conditions", [])
+        holding = {each["type"] for each in conditions if each["status"] == "True"}
+        pod_sets = request["spec"]["podSets"]
+        # Cluster Autoscaler looks for room for all of a request's pods beside those that are bound.
+        # So one that counts a bound pod asks for a node too many, and may get none for it.
+        is_miscounted = wanted.get(request["metadata"]["name"], pod_sets) != pod_sets
+        if holding & _FINAL or (is_miscounted and "Provisioned" not in holding):
+            yield request

@@ -243,6 +243,11 @@ class Controller:
         if resource is None or "deletionTimestamp" in resource["metadata"]:
             self._around.handshakes.follow(key, ())
             self._around.paths.follow(key, ())
+            self._around.notes.pop(key, None)
+            pods = self._cache.labelled(POD, key)
+            for obstacle in await kueue.release_ended_groups(self._client, key.namespace, pods):
+                logger.warning("%s: will try again: %s", key, obstacle.message)
+                outcome = Outcome(refused=True)
             if resource:
                 await orphans.release_revisions(self._client, self._cache, resource)
         else:
@@ -250,7 +255,4 @@ class Controller:
         if outcome.gave_way:
             self._gave_way.add(key)
             self._queue.add(key)
-        await kueue.release_ended_groups(
-            self._client, key.namespace, self._cache.labelled(POD, key)
-        )
         return outcome

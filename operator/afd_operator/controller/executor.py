@@ -1,60 +1,65 @@
 """Makes the writes for one resource, and puts each answer into the cache."""
 
 import asyncio
-import secrets
-from collections import defaultdict
-from collections.abc import Awaitable, Iterable, Sequence
+from collections import Counter
+from collections.abc import Awaitable, Iterable
 from http import HTTPStatus
+from typing import TypeVar
 
 from afd_operator.api.names import Json
 from afd_operator.api.resource import Metadata
 from afd_operator.controller import drift
 from afd_operator.controller.events import Events
 from afd_operator.kube.cache import Cache, is_owned
-from afd_operator.kube.client import Client, Refused
-from afd_operator.kube.kinds import COMPANIONS, DEPLOYMENT, POD, SECRET, Kind, kind_of
-from afd_operator.manifests.secret import link_secret
-from afd_operator.planner.failures import HURRIED_GRACE_SECONDS
-from afd_operator.planner.pods import Trouble
-from afd_operator.planner.steps import Deletion
+from afd_operator.kube.client import Client, Refused, Unanswered
+from afd_operator.kube.kinds import COMPANIONS, DEPLOYMENT, Kind, kind_of
+from afd_operator.planner.troubles import Trouble
 
-_LARGEST_BATCH = 16
+Result = TypeVar("Result")
+
 _GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
+_MESSAGE_LENGTH = 1024
+# Each group may have an object of some kind. Once a few have failed, so would all the others.
+_MOST_FAILURES_OF_A_KIND = 4
 
 
 class Executor:
-    """A refusal is noted in `obstacles`, and the work that does not depend on it goes on."""
+    """A write that fails is noted in `obstacles`, and the work that does not need it goes on."""
 
     def __init__(self, client: Client, cache: Cache, events: Events, resource: Json) -> None:
         self._client = client
         self._cache = cache
         self._events = events
-        self._resource = resource
+        self.resource = resource
         metadata = resource["metadata"]
         self.owner = Metadata.model_construct(
             name=metadata["name"], namespace=metadata["namespace"], uid=metadata["uid"]
         )
         self.obstacles: list[Trouble] = []
-        # Asking again in the same pass would only cost a refusal for each object.
-        self._refused_kinds: set[Kind] = set()
+        # Set if a pod or a revision may exist that the cache lacks. Only a list can settle that.
+        self.unanswered: Unanswered | None = None
+        self._failures = Counter[Kind]()
 
-    async def create(self, kind: Kind, body: Json) -> bool:
+    async def create(self, kind: Kind, body: Json) -> Json | Refused | Unanswered:
+        """Returns the object as it was stored, or else the failure, which it has noted."""
         try:
-            self._cache.put(kind, await self._client.create(kind, body))
-        except Refused as refusal:
-            self._note_refused_creation(kind, body, refusal)
-            return False
-        return True
+            self._cache.put(kind, stored := await self._client.create(kind, body))
+        except (Refused, Unanswered) as error:
+            self.note_failed_creation(kind, body, error)
+            if isinstance(error, Unanswered):
+                self.unanswered = error
+            return error
+        return stored
 
     async def delete(self, kind: Kind, body: Json, grace: int | None = None) -> bool:
         metadata = body["metadata"]
         options: Json = {"preconditions": {"uid": metadata["uid"]}, "gracePeriodSeconds": grace}
         try:
             answer = await self._client.request("DELETE", self._path(kind, body), options)
-        except Refused as refusal:
-            if refusal.status not in _GONE:
-                message = f"cannot delete {kind.name} {metadata['name']}: {refusal}"
-                self.obstacles.append(Trouble("DeleteRefused", message))
+        except (Refused, Unanswered) as error:
+            if _status(error) not in _GONE:
+                message = f"cannot delete {kind.name} {metadata['name']}: {error}"
+                self.note_failure("DeleteRefused", message)
                 return False
             answer = {}
         if answer.get("metadata", {}).get("deletionTimestamp"):
@@ -67,23 +72,11 @@ class Executor:
         """Notes an obstacle unless the cluster has this kind."""
         try:
             await self._client.request("GET", kind.path(self.owner.namespace), query={"limit": "1"})
-        except Refused as refusal:
-            missing = refusal.status == HTTPStatus.NOT_FOUND
-            self.obstacles.append(
-                _missing(kind) if missing else Trouble("ListRefused", str(refusal))
-            )
-
-    async def ensure_secret(self, *, needed: bool) -> bool:
-        """Secrets cannot be read, so the only way to know of this one is to try to create it."""
-        body = link_secret(self.owner, secrets.token_hex(32))
-        try:
-            await self._client.create(SECRET, body)
-        except Refused as refusal:
-            # A full quota refuses even a Secret that exists, and must not hold up a replacement.
-            if refusal.status != HTTPStatus.CONFLICT and needed:
-                self._note_refused_creation(SECRET, body, refusal)
-                return False
-        return True
+        except (Refused, Unanswered) as error:
+            if _status(error) == HTTPStatus.NOT_FOUND:
+                self.obstacles.append(_missing(kind))
+            else:
+                self.note_failure("ListRefused", str(error))
 
     async def ensure(self, companions: Iterable[Json]) -> None:
         """Creates those that are missing, and repairs the others."""
@@ -109,62 +102,36 @@ class Executor:
             if "deletionTimestamp" not in body["metadata"]:
                 await self.delete(kind, body)
 
-    async def delete_pods(self, deletions: Sequence[Deletion]) -> bool:
-        found = {p["metadata"]["uid"]: p for p in self._cache.owned(POD, self._resource)}
-        due = [deletion for deletion in deletions if deletion.pod.uid in found]
-        deleted: defaultdict[str, list[str]] = defaultdict(list)
-        all_done = True
-        for start in range(0, len(due), _LARGEST_BATCH):
-            batch = due[start : start + _LARGEST_BATCH]
-            results = await together(
-                self.delete(POD, found[d.pod.uid], HURRIED_GRACE_SECONDS if d.hurried else None)
-                for d in batch
-            )
-            all_done &= all(results)
-            for each, done in zip(batch, results, strict=True):
-                if done and each.pod.stops_at is None:
-                    cause = each.pod.trouble
-                    note = f" ({cause.reason}: {cause.message})" if cause else ""
-                    deleted[each.reason].append(each.pod.name + note)
-        for reason, pods in deleted.items():
-            self.emit(reason, f"Deleted {_listed(pods)}", warning=reason == "PodEnded")
-        return all_done
-
-    async def create_pods(self, kinds_of_pod: Iterable[list[Json]]) -> bool:
-        """Takes one list for each revision. Returns whether any pod was created."""
-        created: list[str] = []
-        await together(self._create_alike(pods, created) for pods in kinds_of_pod)
-        if created:
-            self.emit("Created", f"Created {_listed(created)}")
-        return bool(created)
-
     async def write_status(self, status: Json) -> None:
         patch = {"metadata": {"uid": self.owner.uid}, "status": status}
-        path = self._path(DEPLOYMENT, self._resource) + "/status"
+        path = self._path(DEPLOYMENT, self.resource) + "/status"
         self._cache.put(DEPLOYMENT, await self._client.request("PATCH", path, patch))
 
     def emit(self, reason: str, message: str, *, warning: bool = False) -> None:
-        self._events.emit(self._resource, reason, message, warning=warning)
+        self._events.emit(self.resource, reason, message, warning=warning)
+
+    def note_failure(self, reason: str, message: str) -> None:
+        self.obstacles.append(Trouble(reason, message[:_MESSAGE_LENGTH]))
+
+    def note_failed_creation(self, kind: Kind, body: Json, error: Refused | Unanswered) -> None:
+        message = f"cannot create a {kind.name}: {error}"
+        if not kind.patched:
+            # Each try may have a new name, which would make each try a new status.
+            message = message.replace(body["metadata"]["name"], f"{self.owner.name}-*")
+        if kind.provider and _status(error) == HTTPStatus.NOT_FOUND:
+            self.obstacles.append(_missing(kind))
+        else:
+            self.note_failure("CreateRefused", message)
 
     def _companions(self) -> list[tuple[Kind, Json]]:
-        return [(k, body) for k in COMPANIONS for body in self._cache.owned(k, self._resource)]
-
-    async def _create_alike(self, pods: list[Json], created: list[str]) -> None:
-        """Starts with one, so a quota or a bad template costs one refusal and not hundreds."""
-        size = 1
-        while pods:
-            batch, pods = pods[:size], pods[size:]
-            results = await together(self.create(POD, each) for each in batch)
-            created += [
-                p["metadata"]["name"] for p, done in zip(batch, results, strict=True) if done
-            ]
-            if not all(results):
-                return
-            size = min(4 * size, _LARGEST_BATCH)
+        return [(k, body) for k in COMPANIONS for body in self._cache.owned(k, self.resource)]
 
     async def _create_or_reclaim(self, kind: Kind, wanted: Json) -> Json | None:
-        """Returns what was in the way, if that is ours without its label."""
-        if kind in self._refused_kinds:
+        """Returns what was in the way, if that is ours without its label.
+
+        A companion has a fixed name, so this also finds one whose creation went unanswered.
+        """
+        if self._failures[kind] >= _MOST_FAILURES_OF_A_KIND:
             return None
         try:
             try:
@@ -174,35 +141,31 @@ class Executor:
                 if refusal.status != HTTPStatus.CONFLICT:
                     raise
             actual = await self._client.request("GET", self._path(kind, wanted))
-        except Refused as refusal:
-            self._refused_kinds.add(kind)
-            self._note_refused_creation(kind, wanted, refusal)
+        except (Refused, Unanswered) as error:
+            self._failures[kind] += 1
+            self.note_failed_creation(kind, wanted, error)
             return None
-        if is_owned(actual, self._resource):
+        if is_owned(actual, self.resource):
             return actual
         taken = f"{kind.name} {wanted['metadata']['name']} exists and is not this resource's"
-        self.obstacles.append(Trouble("NameTaken", f"{taken}; delete it, or use another name"))
+        self.note_failure("NameTaken", f"{taken}; delete it, or use another name")
         return None
 
     async def _patch(self, kind: Kind, actual: Json, patch: Json) -> None:
         try:
             self._cache.put(kind, await self._client.patch(self._path(kind, actual), patch))
-        except Refused as refusal:
-            if refusal.status == HTTPStatus.NOT_FOUND:
+        except (Refused, Unanswered) as error:
+            if _status(error) == HTTPStatus.NOT_FOUND:
                 self._cache.remove(kind, actual)
-            message = f"cannot change {kind.name} {actual['metadata']['name']}: {refusal}"
-            self.obstacles.append(Trouble("PatchRefused", message))
-
-    def _note_refused_creation(self, kind: Kind, body: Json, refusal: Refused) -> None:
-        message = f"cannot create a {kind.name}: {refusal}"
-        if not kind.patched:
-            # Each try may have a new name, which would make each try a new status.
-            message = message.replace(body["metadata"]["name"], f"{self.owner.name}-*")
-        missing = kind.provider and refusal.status == HTTPStatus.NOT_FOUND
-        self.obstacles.append(_missing(kind) if missing else Trouble("CreateRefused", message))
+            message = f"cannot change {kind.name} {actual['metadata']['name']}: {error}"
+            self.note_failure("PatchRefused", message)
 
     def _path(self, kind: Kind, body: Json) -> str:
         return kind.path(self.owner.namespace, body["metadata"]["name"])
+
+
+def _status(error: Refused | Unanswered) -> int | None:
+    return error.status if isinstance(error, Refused) else None
 
 
 def _missing(kind: Kind) -> Trouble:
@@ -210,15 +173,11 @@ def _missing(kind: Kind) -> Trouble:
     return Trouble("MissingCRD", f"{lacking}; install {kind.provider}, or stop asking for it")
 
 
-async def together(writes: Iterable[Awaitable[object]]) -> list[object]:
+async def together(writes: Iterable[Awaitable[Result]]) -> list[Result]:
     """Waits for all even if one fails: the next pass must not plan while a write is under way."""
-    results = await asyncio.gather(*writes, return_exceptions=True)
-    for result in results:
+    results = []
+    for result in await asyncio.gather(*writes, return_exceptions=True):
         if isinstance(result, BaseException):
             raise result
-    return list(results)
-
-
-def _listed(pods: Sequence[str]) -> str:
-    more = f" and {len(pods) - 8} more" if len(pods) > 8 else ""
-    return ", ".join(pods[:8]) + more
+        results.append(result)
+    return results

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from afd_operator.api.names import ROLES
 from afd_operator.controller.poller import Question
-from afd_operator.planner.pods import Pod, Trouble
+from afd_operator.planner.pods import Pod
+from afd_operator.planner.troubles import Trouble
 
 
 def _refusal(_status: int, body: bytes) -> Trouble | None:

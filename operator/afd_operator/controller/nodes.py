@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from afd_operator.api.names import Json
+from afd_operator.planner.pods import Cordon
 
 # Node autoscalers taint a node instead of cordoning it.
 _TAINTS = {"ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted", "karpenter.sh/disruption"}
@@ -12,23 +13,26 @@ _TAINTS = {"ToBeDeletedByClusterAutoscaler", "karpenter.sh/disrupted", "karpente
 class Cordons:
     def __init__(self, changed: Callable[[str], None]) -> None:
         self._changed = changed
-        # By node: when the operator first saw it so.
-        self.since: dict[str, float] = {}
+        self.by_node: dict[str, Cordon] = {}
 
     def see(self, node: Json, *, deleted: bool = False) -> None:
         name, spec = node["metadata"]["name"], node.get("spec", {})
         tainted = any(taint["key"] in _TAINTS for taint in spec.get("taints", []))
-        self._set(name, not deleted and (tainted or spec.get("unschedulable", False)))
+        if deleted or not (tainted or spec.get("unschedulable")):
+            self._set(name, None)
+        else:
+            since = self.by_node[name].since if name in self.by_node else time.time()
+            self._set(name, Cordon(since, by_autoscaler=tainted))
 
     def keep_only(self, nodes: Iterable[str]) -> None:
-        for name in self.since.keys() - set(nodes):
-            self._set(name, False)
+        for name in self.by_node.keys() - set(nodes):
+            self._set(name, None)
 
-    def _set(self, name: str, cordoned: bool) -> None:
-        if cordoned == (name in self.since):
+    def _set(self, name: str, cordon: Cordon | None) -> None:
+        if cordon == self.by_node.get(name):
             return
-        if cordoned:
-            self.since[name] = time.time()
+        if cordon:
+            self.by_node[name] = cordon
         else:
-            del self.since[name]
+            del self.by_node[name]
         self._changed(name)

@@ -1,25 +1,29 @@
-"""One pass over one resource: observe, plan, act, report."""
+"""One pass over one resource: observe, plan, act, report.
+
+No step depends on the success of the one before. What fails becomes an obstacle in the status.
+"""
 
 import dataclasses
 import random
 import time
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from afd_operator.api import names
-from afd_operator.api.names import ROLES, Json, Role
-from afd_operator.api.resource import AFDDeployment
-from afd_operator.api.schema import InvalidResource
-from afd_operator.api.spec import Rollout, Spec
-from afd_operator.api.topology import Topology
-from afd_operator.controller.companions import companions_of_pods, is_spent
+from afd_operator.api.names import ROLES, Json
+from afd_operator.controller import kueue
+from afd_operator.controller.companions import companions_of_pods, spent_requests
+from afd_operator.controller.crash_logs import CrashLogs
+from afd_operator.controller.declaration import Declaration
 from afd_operator.controller.events import Events
-from afd_operator.controller.executor import Executor, together
+from afd_operator.controller.executor import Executor
 from afd_operator.controller.handshakes import suspects
+from afd_operator.controller.link_secret import LinkSecret
 from afd_operator.controller.nodes import Cordons
 from afd_operator.controller.paths import link_holders
+from afd_operator.controller.pod_writer import PodWriter
 from afd_operator.controller.poller import Poller, Target
+from afd_operator.controller.reporting import as_one, report, worth_telling
 from afd_operator.kube.cache import Cache, Key
 from afd_operator.kube.client import Client
 from afd_operator.kube.kinds import POD, PROVISIONING_REQUEST, REVISION, WORKLOAD
@@ -28,19 +32,31 @@ from afd_operator.manifests.gang import scheduling_of
 from afd_operator.manifests.metadata import GROUP_ID_LENGTH
 from afd_operator.manifests.pod import GroupManifests
 from afd_operator.manifests.render import declared_objects
-from afd_operator.manifests.revision import current_revisions, needed_by
-from afd_operator.planner.goal import Goal, Memory, Revision
+from afd_operator.manifests.revision import needed_by
+from afd_operator.manifests.secret import generation_of
+from afd_operator.planner.failures import vanishing
+from afd_operator.planner.goal import Goal
 from afd_operator.planner.plan import plan, revisions_in_use
-from afd_operator.planner.pods import LinkPaths, Pod, Trouble
+from afd_operator.planner.pods import LinkPaths, Pod
+from afd_operator.planner.recent import Journal
+from afd_operator.planner.refusals import creations_despite
 from afd_operator.planner.status import deadline_of, status_of
-from afd_operator.planner.steps import Creation
+from afd_operator.planner.steps import Creation, Plan
+from afd_operator.planner.troubles import CONFIG_ERROR, Trouble
 
 # Kubernetes' own alphabet for generated names. It cannot spell words.
 _ID_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
 # So that one huge resource takes turns with the others, and notices when its spec changes.
 _MOST_CREATIONS = 200
-# The API server checks these in full, so they hold even where the rest of a spec is invalid.
-_DECLARED_FIELDS = ("service", "networkPolicy", "autoscaling")
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What one pass over a resource leaves for the next, and may be lost with the process."""
+
+    uid: str
+    journal: Journal
+    crash_logs: CrashLogs
 
 
 @dataclass(frozen=True)
@@ -52,6 +68,7 @@ class Surroundings:
     handshakes: Poller[Trouble]
     paths: Poller[LinkPaths]
     images: Images
+    notes: dict[Key, Notes] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -64,165 +81,184 @@ class Outcome:
 
 class Reconciliation:
     def __init__(self, around: Surroundings, resource: Json) -> None:
-        self._around = around
-        self._cache = around.cache
-        self._resource = resource
+        self._around, self._cache, self._resource = around, around.cache, resource
         self._executor = Executor(around.client, around.cache, around.events, resource)
-        self._revisions = {r["metadata"]["name"]: r for r in self._cache.owned(REVISION, resource)}
-        self._invalid: Trouble | None = None
+        owner = self._executor.owner
+        self._key = Key(owner.namespace, owner.name)
+        notes = around.notes.get(self._key)
+        if not notes or notes.uid != owner.uid:
+            logs = CrashLogs(around.client, owner.namespace)
+            notes = around.notes[self._key] = Notes(owner.uid, Journal(time.time()), logs)
+        self._journal, self._crash_logs = notes.journal, notes.crash_logs
+        self._writer = PodWriter(around.client, self._executor, self._journal)
+        stored = self._cache.owned(REVISION, resource)
+        self._declaration = Declaration(self._executor, around.images, stored)
 
     async def run(self, *, may_give_way: bool) -> Outcome:
         """Pods come first, since they take minutes to start and all else takes a moment."""
         executor, wakes = self._executor, []
-        declared = self._parse()
-        goal = self._goal(await self._pin_revisions(declared) or self._last_valid_revisions())
+        troubles: list[Trouble | None] = []
+        goal = await self._declaration.goal(self._declaration.generation)
         if goal:
-            pods = self._pods()
-            step = plan(goal, pods, time.time(), _new_id)
-            wakes.append(step.wake_at)
-            # The plan's room for new pods counts on the deletions.
-            room = await executor.delete_pods(step.deletions)
-            created = room and await self._create(step.creations, first=not pods)
+            goal, step, created = await self._act_on_pods(goal)
             if created and may_give_way and not executor.obstacles:
                 return Outcome(gave_way=True)
-            await self._tidy(goal, declared or self._declared_part())
-
-        obstacle = self._invalid or next(iter(executor.obstacles), None)
-        pods = self._with_answers(self._pods())
-        status = status_of(self._resource, goal, pods, obstacle, time.time())
-        await self._report(status)
-        if goal and (deadline := deadline_of(status, goal)) and deadline > time.time():
-            wakes.append(deadline)
-        return Outcome(bool(executor.obstacles), min(filter(None, wakes), default=None))
-
-    def _pods(self) -> list[Pod]:
-        cordoned = self._around.cordons.since
-        bodies = self._cache.owned(POD, self._resource)
-        return [pod for body in bodies if (pod := Pod.of(body, cordoned))]
-
-    def _parse(self) -> AFDDeployment | None:
-        try:
-            return AFDDeployment.parse(
-                self._resource | {"apiVersion": names.API_VERSION, "kind": names.KIND}
-            )
-        except InvalidResource as error:
-            self._note_invalid(error)
-            return None
-
-    def _note_invalid(self, error: InvalidResource) -> None:
-        self._invalid = Trouble("InvalidSpec", str(error)[:4096])
-
-    def _declared_part(self) -> AFDDeployment:
-        spec = self._resource["spec"]
-        fields = {key: spec[key] for key in _DECLARED_FIELDS if key in spec}
-        fields["model"] = {"name": spec["model"]["name"]}
-        return AFDDeployment.model_construct(
-            api_version="serving.afd.dev/v1alpha1",
-            kind="AFDDeployment",
-            metadata=self._executor.owner,
-            spec=Spec.parse(fields),
+            wakes.append(step.wake_at)
+            troubles.append(vanishing(step, goal))
+            goal = dataclasses.replace(goal, recent=self._journal.recent)
+            await self._tidy(goal)
+        executor.obstacles += await kueue.release_ended_groups(
+            self._around.client, self._key.namespace, self._cache.labelled(POD, self._key)
         )
 
-    async def _pin_revisions(self, declared: AFDDeployment | None) -> dict[Role, str] | None:
-        if not declared:
-            return None
+        troubles += [self._declaration.invalid, *executor.obstacles]
+        obstacles = worth_telling(filter(None, troubles))
+        pods = await self._informed(self._pods())
+        status = status_of(self._resource, goal, pods, as_one(obstacles), time.time())
         try:
-            current = current_revisions(declared, self._around.images, self._revisions)
-        except InvalidResource as error:
-            self._note_invalid(error)
-            return None
-        wanted = {revision["metadata"]["name"]: revision for revision in current.values()}
-        new = [wanted[name] for name in wanted if name not in self._revisions]
-        if not all(await together(self._executor.create(REVISION, each) for each in new)):
-            return None
-        self._revisions |= wanted
-        return {role: revision["metadata"]["name"] for role, revision in current.items()}
+            await report(executor, status, obstacles)
+        finally:
+            if executor.unanswered:
+                # This has the controller list the pods before it plans for them again.
+                raise executor.unanswered
+        if goal and (deadline := deadline_of(status, goal)) and deadline > time.time():
+            wakes.append(deadline)
+        again = bool(executor.obstacles or self._writer.took_back or self._journal.missing)
+        return Outcome(again, min(filter(None, wakes), default=None))
 
-    def _last_valid_revisions(self) -> dict[Role, str]:
-        """What was serving before a bad edit is still healed and scaled."""
-        return dict(self._resource.get("status", {}).get("revisions", {}))
+    async def _act_on_pods(self, goal: Goal) -> tuple[Goal, Plan, bool]:
+        """Returns the goal that it pursued, its plan, and whether any pod was created."""
+        bodies = {body["metadata"]["uid"]: body for body in self._cache.owned(POD, self._resource)}
+        known, cordons = self._declaration.known(), self._around.cordons.by_node
+        pods = [Pod.of(body, cordons, known) or Pod.stray_of(body) for body in bodies.values()]
+        pods = await self._informed(self._journal.observe(pods, time.time()))
+        for body in await self._writer.unlabelled():
+            bodies[body["metadata"]["uid"]] = body
+            pods.append(Pod.stray_of(body))
 
-    def _goal(self, current: dict[Role, str]) -> Goal | None:
-        if not all(current.get(role) in self._revisions for role in ROLES):
-            return None
-        revisions = {name: Revision.of(body) for name, body in self._revisions.items()}
-        spec, memory = self._resource["spec"], Memory.of(self._resource.get("status", {}))
-        try:
-            topology, rollout = Topology.parse(spec["topology"]), Rollout.parse(spec["rollout"])
-        except InvalidResource:
-            return None
-        pinned = {role: revisions[current[role]] for role in ROLES}
-        return Goal(spec["replicas"], topology, rollout, pinned, revisions, memory)
+        goal, step = self._plan(goal, pods)
+        if renewed := await self._after_a_lost_secret(goal, step, pods):
+            goal, step = self._plan(renewed, pods)
+        refused = await self._writer.delete(step.deletions, bodies)
+        creations = await self._with_secret(
+            goal, creations_despite(refused, step, goal, pods), pods
+        )
+        created = await self._create(creations)
+        is_held_back = bool(step.held_back) or len(creations) < len(step.creations)
+        self._journal.note_pass(self._writer.over_quota, held_back=is_held_back, now=time.time())
+        return goal, step, created
 
-    async def _create(self, creations: Sequence[Creation], *, first: bool) -> bool:
-        executor = self._executor
-        needs_secret = not all(each.revision.upstream for each in creations)
-        if not creations or (needs_secret and not await executor.ensure_secret(needed=first)):
-            return False
-        pods: defaultdict[str, list[Json]] = defaultdict(list)
+    def _plan(self, goal: Goal, pods: Sequence[Pod]) -> tuple[Goal, Plan]:
+        goal = dataclasses.replace(goal, recent=self._journal.recent)
+        return goal, plan(goal, pods, time.time(), _new_id)
+
+    def _pods(self) -> list[Pod]:
+        """Those that have a place in a group."""
+        known, cordons = self._declaration.known(), self._around.cordons.by_node
+        bodies = self._cache.owned(POD, self._resource)
+        return [pod for body in bodies if (pod := Pod.of(body, cordons, known))]
+
+    async def _after_a_lost_secret(
+        self, goal: Goal, step: Plan, pods: Sequence[Pod]
+    ) -> Goal | None:
+        """The goal with a new Secret, if the one that running pods have read is gone.
+
+        Asking takes a request, so it waits until a pod needs the Secret.
+        """
+        holders = [pod for pod in _secret_users(goal, pods) if pod.stops_at is None]
+        is_needed = any(not each.revision.upstream for each in step.creations) or any(
+            pod.trouble and pod.trouble.reason == CONFIG_ERROR for pod in holders
+        )
+        generation, declaration = self._generation(goal), self._declaration
+        is_pinned = goal.current["attention"].name in declaration.wanted
+        secret = LinkSecret(self._around.client, self._executor, generation)
+        if not (holders and is_needed and is_pinned and await secret.is_lost()):
+            return None
+        renewed = await declaration.goal(generation + 1)
+        if renewed and self._generation(renewed) > generation:
+            message = f"Secret {secret.name} was deleted, so all pods move to a new one"
+            self._executor.emit("LinkSecretLost", message, warning=True)
+        return renewed
+
+    async def _with_secret(
+        self, goal: Goal, creations: list[Creation], pods: Sequence[Pod]
+    ) -> list[Creation]:
+        """Creates the Secret unless running pods have read it. Returns what can then be created."""
+        users, upstream = _secret_users(goal, pods), [c for c in creations if c.revision.upstream]
+        if len(upstream) == len(creations) or any(pod.stops_at is None for pod in users):
+            return creations
+        secret = LinkSecret(self._around.client, self._executor, self._generation(goal))
+        return creations if await secret.provide(required=not users) else upstream
+
+    def _generation(self, goal: Goal) -> int:
+        return generation_of(self._declaration.revisions[goal.current["attention"].name])
+
+    async def _create(self, creations: Sequence[Creation]) -> bool:
+        # Under a quota the first to ask is served, and one set and one server are what it takes to
+        # answer. The set also takes longest to load.
+        firsts = (next((c for c in creations if c.revision.role == r), None) for r in ROLES[::-1])
+        ordered = [*filter(None, firsts)]
+        waves: list[list[Json]] = [[] for _ in range(len(ordered) + 1)]
+        ordered += sorted(
+            (each for each in creations if each not in ordered),
+            key=lambda each: each.revision.role != "ffn",
+        )
         companions: list[Json] = []
-        # Sets first: they are the slowest to load, and no server turns ready without one.
-        for each in sorted(creations, key=lambda each: each.revision.role != "ffn"):
-            if sum(map(len, pods.values())) >= _MOST_CREATIONS:
+        for position, each in enumerate(ordered):
+            if sum(map(len, waves)) >= _MOST_CREATIONS:
                 break
-            group = GroupManifests(executor.owner, self._revisions[each.revision.name], each.group)
-            notes = _setback_annotations(each)
-            pods[each.revision.name] += (group.pod(i, each.suffix, notes) for i in each.indexes)
-            companions += needed_by(group.revision)
-            companions += group.for_schedulers(awaits_nodes=not each.suffix)
+            revision = self._declaration.revisions[each.revision.name]
+            group = GroupManifests(self._executor.owner, revision, each.group)
+            marks = _setback_annotations(each), _move_labels(each)
+            wave = waves[min(position, len(waves) - 1)]
+            wave += (group.pod(index, each.suffix, *marks) for index in each.indexes)
+            companions += needed_by(revision)
+            companions += group.for_schedulers(waiting=() if each.suffix else each.indexes)
         # The pods are made even if these are refused: node autoscalers see only pending pods.
-        await executor.ensure(companions)
-        return await executor.create_pods(pods.values())
+        await self._executor.ensure(companions)
+        return await self._writer.create(waves)
 
-    async def _tidy(self, goal: Goal, declared: AFDDeployment) -> None:
-        executor, pods = self._executor, self._pods()
+    async def _tidy(self, goal: Goal) -> None:
+        executor, pods, stored = self._executor, self._pods(), self._declaration.revisions
         in_use = revisions_in_use(goal, pods)
-        revisions = {name: body for name, body in self._revisions.items() if name in in_use}
-        # Deleted here, a spent request is made anew below.
-        requests = self._cache.owned(PROVISIONING_REQUEST, self._resource)
-        await executor.delete_all(PROVISIONING_REQUEST, filter(is_spent, requests))
+        revisions = {name: body for name, body in stored.items() if name in in_use}
         colocated = goal.current["attention"].colocated or any(pod.colocated for pod in pods)
-        wanted = declared_objects(declared, colocated=colocated)
+        wanted = declared_objects(self._declaration.valid_part(), colocated=colocated)
         wanted += companions_of_pods(executor.owner, goal, pods, revisions)
+        # A request cannot be changed. Deleted here, it is made anew below.
+        requests = self._cache.owned(PROVISIONING_REQUEST, self._resource)
+        await executor.delete_all(PROVISIONING_REQUEST, spent_requests(requests, wanted))
         await executor.prune(wanted)
         await executor.ensure(wanted)
         if scheduling_of(revisions[goal.current["attention"].name]).gang == "kueue":
             await executor.require(WORKLOAD)
-        stored = self._cache.owned(REVISION, self._resource)
+        kept, cached = (
+            in_use | self._declaration.wanted,
+            self._cache.owned(REVISION, self._resource),
+        )
         await executor.delete_all(
-            REVISION, (r for r in stored if r["metadata"]["name"] not in in_use)
+            REVISION, (r for r in cached if r["metadata"]["name"] not in kept)
         )
 
-    def _with_answers(self, pods: list[Pod]) -> list[Pod]:
-        """Adds what the pods' status ports have said about their handshakes and their paths."""
-        key = Key(self._executor.owner.namespace, self._executor.owner.name)
-        refusals = self._around.handshakes.follow(key, _targets(suspects(pods)))
-        paths = self._around.paths.follow(key, _targets(link_holders(pods)))
+    async def _informed(self, pods: list[Pod]) -> list[Pod]:
+        """Adds what the pods' logs say about crashes, and their status ports about their links."""
+        pods = await self._crash_logs.explain(pods)
+        refusals = self._around.handshakes.follow(self._key, _targets(suspects(pods)))
+        paths = self._around.paths.follow(self._key, _targets(link_holders(pods)))
 
         def informed(pod: Pod) -> Pod:
             if refusal := refusals.get(pod.uid):
                 return dataclasses.replace(pod, trouble=refusal.answer)
-            if report := paths.get(pod.uid):
-                return dataclasses.replace(pod, paths=report.answer, paths_pending=report.pending)
+            if answer := paths.get(pod.uid):
+                return dataclasses.replace(pod, paths=answer.answer, paths_pending=answer.pending)
             return pod
 
         return [*map(informed, pods)]
 
-    async def _report(self, status: Json) -> None:
-        before = self._resource.get("status", {})
-        if status == before:
-            return
-        # A merge patch removes only what it sets to null.
-        patch = dict.fromkeys(before) | status
-        if fallback := status.get("fallbackRevisions"):
-            patch["fallbackRevisions"] = dict.fromkeys(ROLES) | fallback
-        await self._executor.write_status(patch)
-        old, new = ({c["type"]: c for c in s.get("conditions", [])} for s in (before, status))
-        for kind in ("Ready", "Degraded"):
-            was, now = old.get(kind, {}), new[kind]
-            if now["status"] == "True" and was.get("reason") != now["reason"]:
-                reason = now["reason"] if kind == "Degraded" else kind
-                self._executor.emit(reason, now["message"], warning=kind == "Degraded")
+
+def _secret_users(goal: Goal, pods: Sequence[Pod]) -> list[Pod]:
+    """The goal holds only the revisions that use its own Secret, or none."""
+    return [pod for pod in pods if pod.revision in goal.revisions and not pod.upstream]
 
 
 def _targets(pods: Sequence[Pod]) -> list[Target]:
@@ -236,6 +272,10 @@ def _setback_annotations(creation: Creation) -> dict[str, str]:
         names.FAILURES_ANNOTATION: str(setback.failures),
         names.LAST_FAILURE_ANNOTATION: ": ".join(setback.cause.told),
     }
+
+
+def _move_labels(creation: Creation) -> dict[str, str]:
+    return {names.REPLACES_LABEL: creation.replaces} if creation.replaces else {}
 
 
 def _new_id() -> str:

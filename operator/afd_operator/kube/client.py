@@ -76,6 +76,13 @@ class Client:
     async def patch(self, path: str, changes: Json) -> Json:
         return await self.request("PATCH", path, changes, _STRICT)
 
+    async def text(self, path: str, query: Mapping[str, str]) -> str:
+        """For a pod's log, which is no Kubernetes object."""
+        response, content = await self._send("GET", path, None, query)
+        if response.status != HTTPStatus.OK:
+            raise Refused(response.status, responses.complaint(response, content))
+        return content.decode(errors="replace")
+
     async def request(
         self,
         method: str,

@@ -55,7 +55,7 @@ def provisioning_annotations(name: str) -> dict[str, str]:
 
 
 def provisioning_request(owner: Metadata, name: str, pods: list[Json]) -> list[Json]:
-    """A PodTemplate for each role among a group's pods, and then the request."""
+    """A PodTemplate for each role among the pods that wait, and then the request."""
     roles = [pod["metadata"]["labels"][names.ROLE_LABEL] for pod in pods]
     templates, pod_sets = [], []
     for role, count in Counter(roles).items():

@@ -1,5 +1,6 @@
 """The pods of one server, set or fixed group, made from a revision's templates."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,7 +21,13 @@ class GroupManifests:
     def size(self) -> int:
         return len(self.revision["data"]["pods"])
 
-    def pod(self, member: int, suffix: str = "", annotations: Json | None = None) -> Json:
+    def pod(
+        self,
+        member: int,
+        suffix: str = "",
+        annotations: Mapping[str, str] = {},
+        extra_labels: Mapping[str, str] = {},
+    ) -> Json:
         """`suffix` gives a replacement within the group a fresh name."""
         template = placeholders.filled(self.revision["data"]["pods"][member], self._values)
         role, index = self._places[member]
@@ -34,8 +41,9 @@ class GroupManifests:
             names.REVISION_LABEL: self.revision["metadata"]["name"],
             names.GROUP_LABEL: self.id,
             names.POD_INDEX_LABEL: str(index),
+            **extra_labels,
         }
-        notes = {names.GROUP_SIZE_ANNOTATION: str(self.size), **(annotations or {})}
+        notes = {names.GROUP_SIZE_ANNOTATION: str(self.size), **annotations}
         if "roles" in self.revision["data"]:
             notes[names.MEMBER_ANNOTATION] = str(member)
         # Cluster Autoscaler adds no node for a pod that names a request, even a spent one.
@@ -48,10 +56,12 @@ class GroupManifests:
     def pods(self) -> list[Json]:
         return [self.pod(member) for member in range(self.size)]
 
-    def for_schedulers(self, *, awaits_nodes: bool) -> list[Json]:
+    def for_schedulers(self, *, waiting: Collection[int]) -> list[Json]:
+        """`waiting` holds the members that have no node yet."""
         made = gang.pod_groups(self.owner, self.revision, self.id)
-        if awaits_nodes and gang.scheduling_of(self.revision).provisioning_request:
-            made += gang.provisioning_request(self.owner, self._gang, self.pods())
+        if waiting and gang.scheduling_of(self.revision).provisioning_request:
+            pods = [self.pod(member) for member in sorted(waiting)]
+            made += gang.provisioning_request(self.owner, self._gang, pods)
         return made
 
     @property

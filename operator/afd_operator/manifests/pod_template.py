@@ -85,7 +85,8 @@ def _template(resource: AFDDeployment, defaults: Defaults, place: Place) -> Json
     }
     annotations = {
         "kubectl.kubernetes.io/default-container": names.ENGINE_CONTAINER,
-        # Cluster Autoscaler would never remove the node. The budgets decide instead.
+        # Without this, Cluster Autoscaler would never remove the node. With it, it picks nodes
+        # with no regard to the budgets, which then refuse the eviction until the pod has moved.
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "true",
     }
     if place.serves_http or not spec.upstream:

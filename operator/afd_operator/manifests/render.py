@@ -30,7 +30,7 @@ def render(resource: AFDDeployment, images: Images) -> list[Json]:
         made += needed_by(revision)
         groups = [GroupManifests(owner, revision, str(each)) for each in range(spec.groups(role))]
         for group in groups:
-            made += [*group.for_schedulers(awaits_nodes=True), *group.pods()]
+            made += [*group.for_schedulers(waiting=range(group.size)), *group.pods()]
         if groups:
             pods = spec.rollout.pods_to_keep([group.size for group in groups], len(groups))
             made.append(disruption_budget(owner, None if spec.has_own_sets else role, link, pods))

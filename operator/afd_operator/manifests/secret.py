@@ -1,16 +1,38 @@
-"""The Secret with which the roles of one resource know each other."""
+"""The Secret with which the roles of one resource know each other.
 
-from afd_operator.api.names import Json
+The operator cannot read Secrets, so it cannot put a deleted one back. A new value under the old
+name would reach each restarted container while its peers kept the old value. A lost Secret is
+therefore followed by one of the next *generation*, which has another name and a link of its own.
+"""
+
+from afd_operator.api.names import RESTART_ANNOTATION, SECRET_GENERATION_LABEL, Json
 from afd_operator.api.resource import Metadata
 from afd_operator.manifests.metadata import child_metadata, child_name, digest
 
 LINK_SECRET_KEY = "secret"
 
 
+def generation_of(revision: Json) -> int:
+    generation = revision["metadata"]["labels"].get(SECRET_GENERATION_LABEL, "")
+    return int(generation) if generation.isdecimal() else 0
+
+
+def in_generation(owner: Metadata, generation: int) -> Metadata:
+    """The owner to render for. The annotations that say so are never written to the resource."""
+    annotations = {k: v for k, v in owner.annotations.items() if k != SECRET_GENERATION_LABEL}
+    if generation:
+        annotations[SECRET_GENERATION_LABEL] = str(generation)
+        # A restart is what gives the pods a new link with an unchanged spec.
+        restarted = annotations.get(RESTART_ANNOTATION, "")
+        annotations[RESTART_ANNOTATION] = f"{restarted} with link secret {generation}"
+    return owner.model_copy(update={"annotations": annotations})
+
+
 def link_secret_name(owner: Metadata) -> str:
-    # The operator cannot read Secrets, so only the name can tell this one from that of a deleted
-    # resource of the same name, which is about to be collected.
-    return child_name(owner, "link", digest(owner.uid, 5))
+    # Only the name can tell this one from that of a deleted resource of the same name, which is
+    # about to be collected.
+    generation = owner.annotations.get(SECRET_GENERATION_LABEL)
+    return child_name(owner, "link", digest(owner.uid, 5), *filter(None, [generation]))
 
 
 def link_secret(owner: Metadata, value: str) -> Json:

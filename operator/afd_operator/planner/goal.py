@@ -5,40 +5,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from afd_operator.api import names
 from afd_operator.api.names import Json, Role
 from afd_operator.api.spec import Rollout
 from afd_operator.api.topology import Topology
-
-
-@dataclass(frozen=True)
-class Revision:
-    name: str
-    role: Role
-    link: str
-    size: int
-    number: int
-    # Its groups hold a server and its set. They are planned as servers that need no set.
-    fixed: bool = False
-    # A fixed group of one pod, which runs the AFD runtime and so has links like any other server.
-    colocated: bool = False
-
-    @classmethod
-    def of(cls, revision: Json) -> Self:
-        metadata, colocated = revision["metadata"], "colocated" in revision["data"]
-        return cls(
-            name=metadata["name"],
-            role=metadata["labels"][names.ROLE_LABEL],
-            link=metadata["labels"][names.LINK_LABEL],
-            size=len(revision["data"]["pods"]),
-            number=revision["revision"],
-            fixed=colocated or "roles" in revision["data"],
-            colocated=colocated,
-        )
-
-    @property
-    def upstream(self) -> bool:
-        return self.fixed and not self.colocated
+from afd_operator.planner.recent import Recent
+from afd_operator.planner.revisions import Revision
 
 
 @dataclass(frozen=True)
@@ -71,6 +42,7 @@ class Goal:
     # All that pods can still be made from, by name, the current ones included.
     revisions: Mapping[str, Revision]
     memory: Memory = field(default_factory=Memory)
+    recent: Recent = field(default_factory=Recent)
 
     @property
     def link(self) -> str:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from afd_operator.api.names import Json
 from afd_operator.api.status import Paths
-from afd_operator.planner.pods import Pod, Trouble
+from afd_operator.planner.pods import Pod
+from afd_operator.planner.troubles import Trouble
 
 FALLBACK_REASON = "HostMemoryFallback"
 

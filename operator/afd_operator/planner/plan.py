@@ -1,6 +1,7 @@
 """The next step towards the goal.
 
-Failed units are cleared first. Then servers are scaled and updated, and sets follow them.
+Failed units are cleared first. Then servers are scaled and updated, and sets follow them. Last,
+where devices are short, the plan is cut down to what is needed to answer at all.
 """
 
 import dataclasses
@@ -8,21 +9,27 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 
 from afd_operator.api.names import ROLES
-from afd_operator.planner.cordons import enough_to_move, set_aside, until_replaced
-from afd_operator.planner.failures import clear_failures, fill_gaps
+from afd_operator.planner.capacity import make_room
+from afd_operator.planner.cordons import (
+    enough_to_move,
+    label_replacement,
+    set_aside,
+    until_replaced,
+    with_moves_under_way,
+)
+from afd_operator.planner.failures import back_off, clear_failures, fill_gaps
 from afd_operator.planner.goal import Goal, Memory
 from afd_operator.planner.pods import Pod
 from afd_operator.planner.rolling import Rolling
 from afd_operator.planner.sets import plan_sets
-from afd_operator.planner.steps import Plan
+from afd_operator.planner.steps import Deletion, Plan
 from afd_operator.planner.units import Group, groups_of
-
-# A pod on a dead node stays Terminating for ever, so it holds its sets only this much longer.
-_OVERDUE_SECONDS = 30
 
 
 def plan(goal: Goal, pods: Sequence[Pod], now: float, new_id: Callable[[], str]) -> Plan:
     result = Plan(now, new_id)
+    result.deletions += [Deletion(p, "Edited") for p in pods if p.stray and p.stops_at is None]
+    pods = with_moves_under_way(goal, pods, now)
     servers, sets = (clear_failures(result, goal, groups_of(pods, role)) for role in ROLES)
     goal = dataclasses.replace(goal, memory=remember(goal, pods, keep_fallback=True))
     wanted_sets = goal.wanted("ffn")
@@ -38,6 +45,7 @@ def plan(goal: Goal, pods: Sequence[Pod], now: float, new_id: Callable[[], str])
     fill_gaps(result, goal, servers)
     room = goal.replicas + goal.rollout.max_surge - len(servers)
     rolling.grow(servers, room, goal.fallback("attention"))
+    label_replacement(result, moving, servers)
     needed = enough_to_move(goal, "attention", goal.replicas)
     servers += until_replaced(result, moving, servers, needed)
 
@@ -46,6 +54,7 @@ def plan(goal: Goal, pods: Sequence[Pod], now: float, new_id: Callable[[], str])
     draining = _draining(result, pods, servers)
     sets, moving = set_aside(result, sets)
     sets = plan_sets(result, goal, sets, serving, draining)
+    label_replacement(result, moving, sets)
     for each in moving:
         # Its own link needs enough ready sets, and so does the whole, unless it is of no more use.
         needed = goal.topology.sets_to_carry(serving[each.link] + draining[each.link])
@@ -54,6 +63,8 @@ def plan(goal: Goal, pods: Sequence[Pod], now: float, new_id: Callable[[], str])
         if linked >= min(needed, max(enough, 1)):
             in_use = needed or each.link == goal.link or goal.rollout.paused
             until_replaced(result, [each], sets, enough if in_use else 0)
+    make_room(result, goal, pods)
+    back_off(result, goal)
     return result
 
 
@@ -122,11 +133,11 @@ def _draining(result: Plan, pods: Sequence[Pod], kept: list[Group]) -> Counter[s
     staying = {server.id for server in kept}
     leaving = set()
     for pod in pods:
-        if pod.role != "attention" or pod.fixed or pod.group in staying or pod.ended:
+        if pod.role != "attention" or pod.fixed or pod.group in staying or pod.ended or pod.stray:
             continue
         if pod.stops_at is not None:
-            if result.now >= pod.stops_at + _OVERDUE_SECONDS:
+            if not pod.is_stopping(result.now):
                 continue
-            result.wake(pod.stops_at + _OVERDUE_SECONDS)
+            result.wake(pod.overdue_at(result.now))
         leaving.add((pod.link, pod.group))
     return Counter(link for link, _ in leaving)

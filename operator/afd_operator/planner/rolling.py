@@ -9,7 +9,8 @@ With W groups wanted:
 from dataclasses import dataclass
 
 from afd_operator.api.names import Role
-from afd_operator.planner.goal import Goal, Revision
+from afd_operator.planner.goal import Goal
+from afd_operator.planner.revisions import Revision
 from afd_operator.planner.steps import Plan
 from afd_operator.planner.units import Group
 
@@ -56,7 +57,8 @@ class Rolling:
         self.plan.add_groups(self.goal.current[self.role], min(lacking, room))
 
     def _is_unproven(self, current: list[Group]) -> bool:
-        return self.goal.memory.refused or not all(group.ready for group in current)
+        is_held_back = self.goal.recent.held_back and not current
+        return self.goal.memory.refused or is_held_back or not all(g.ready for g in current)
 
     def _owed(self, others: list[Group], wanted: int) -> int:
         """How many more groups it takes to meet the bound on availability."""

@@ -8,14 +8,17 @@ from typing import NamedTuple
 from afd_operator.api import names
 from afd_operator.api.names import ROLES, Json, Role
 from afd_operator.api.status import Condition, Revisions, Status
+from afd_operator.planner.cordons import with_moves_under_way
 from afd_operator.planner.goal import Goal, Memory
 from afd_operator.planner.paths import paths_of
 from afd_operator.planner.plan import remember
-from afd_operator.planner.pods import Pod, Trouble, seconds_of
+from afd_operator.planner.pods import Pod, seconds_of
+from afd_operator.planner.troubles import GATED, UNSCHEDULABLE, Trouble
 from afd_operator.planner.units import Group, groups_of
 
 _NOUNS: dict[Role, str] = {"attention": "attention servers", "ffn": "FFN sets"}
 _NO_SPARE_DEVICES = " With no spare devices, set rollout.maxSurge to 0 and maxUnavailable to 1."
+_HELD_BACK = " Other pods are held back until a server and a set have room."
 
 
 class _Verdict(NamedTuple):
@@ -51,8 +54,10 @@ def status_of(
     groups = {role: [g for g in groups_of(pods, role) if g.pods] for role in ROLES}
     groups["ffn"] += (group for group in groups["attention"] if group.fixed)
     servers, sets = tallies = [_tally(role, groups[role], goal) for role in ROLES]
-    # A replacement that was refused has yet to be made.
-    memory = remember(goal, pods, keep_fallback=bool(obstacle)) if goal else Memory.of(before)
+    # A replacement that was refused or held back has yet to be made.
+    held_back = goal is not None and goal.recent.held_back
+    is_owed = held_back or obstacle is not None
+    memory = remember(goal, pods, keep_fallback=is_owed) if goal else Memory.of(before)
     current = {role: each.name for role, each in goal.current.items()} if goal else None
     status = Status.model_construct(
         observed_generation=metadata["generation"],
@@ -74,11 +79,13 @@ def status_of(
 
     settled = servers.settled and sets.settled and not obstacle
     counts = f"{servers}; {sets}"
-    step = "AsDeclared" if settled else _step(tallies, pods, goal)
+    step = "AsDeclared" if settled else _step(tallies, pods, goal, now)
     trouble = obstacle or _pod_trouble(pods)
-    if goal and trouble and trouble.reason == "Unschedulable" and step == "Updating":
+    if goal and trouble and trouble.reason == UNSCHEDULABLE and step == "Updating":
         advice = _NO_SPARE_DEVICES if goal.rollout.max_surge else ""
         trouble = Trouble(trouble.reason, trouble.message + advice)
+    if held_back and trouble and trouble.reason in (UNSCHEDULABLE, GATED):
+        trouble = Trouble(trouble.reason, trouble.message + _HELD_BACK)
 
     working = not (settled or obstacle or step == "Paused")
     progressing = _Verdict(working, *(obstacle.told if obstacle else (step, counts)))
@@ -154,9 +161,10 @@ def _tally(role: Role, groups: list[Group], goal: Goal | None) -> _Tally:
     )
 
 
-def _step(tallies: list[_Tally], pods: Sequence[Pod], goal: Goal | None) -> str:
+def _step(tallies: list[_Tally], pods: Sequence[Pod], goal: Goal | None, now: float) -> str:
     if any(tally.updated < tally.total for tally in tallies):
         return "Paused" if goal and goal.rollout.paused else "Updating"
+    pods = with_moves_under_way(goal, pods, now) if goal else pods
     if any(pod.displaced and pod.ready and pod.stops_at is None for pod in pods):
         return "LeavingNode"
     if any(tally.ready < tally.wanted for tally in tallies):
@@ -173,12 +181,18 @@ def _availability(groups: dict[Role, list[Group]], replicas: int | None) -> tupl
     return False, "NoReadyServer" if sets and not servers else "NoReadySet"
 
 
-def _pod_trouble(pods: Sequence[Pod]) -> Trouble | None:
+def most_telling_first(pods: Sequence[Pod]) -> list[Pod]:
+    """Leaves out those that are stopping."""
+
     def telling(pod: Pod) -> tuple[object, ...]:
         # The FFN first, since attention cannot turn ready without it.
         return not pod.trouble, pod.role != "ffn", pod.ended_at, pod.created, pod.name
 
-    for pod in sorted((pod for pod in pods if pod.stops_at is None), key=telling):
+    return sorted((pod for pod in pods if pod.stops_at is None), key=telling)
+
+
+def _pod_trouble(pods: Sequence[Pod]) -> Trouble | None:
+    for pod in most_telling_first(pods):
         if pod.trouble:
             return Trouble(pod.trouble.reason, f"pod {pod.name}: {pod.trouble.message}")
         if pod.last_failure and not pod.ready:

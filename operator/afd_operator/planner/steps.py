@@ -4,11 +4,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from afd_operator.planner.goal import Revision
 from afd_operator.planner.pods import Pod
+from afd_operator.planner.revisions import Revision
 from afd_operator.planner.units import Group, Setback
 
-Reason = Literal["ScaledDown", "Outdated", "NodeCordoned", "PodEnded", "MemberLost", "Duplicate"]
+Reason = Literal[
+    "ScaledDown",
+    "Outdated",
+    "NodeCordoned",
+    "PodEnded",
+    "MemberLost",
+    "Duplicate",
+    "Edited",
+    "MakingRoom",
+]
 
 
 @dataclass(frozen=True)
@@ -19,13 +28,15 @@ class Creation:
     # Gives a replacement within a group a fresh name.
     suffix: str = ""
     setback: Setback | None = None
+    # The group that it takes over from, on a node that an autoscaler wants to remove.
+    replaces: str | None = None
 
 
 @dataclass(frozen=True)
 class Deletion:
     pod: Pod
     reason: Reason
-    # Its collective is broken, so it has nothing to finish, and its devices are needed.
+    # Its collective or its link is broken, so it has nothing to finish. Its devices are needed.
     hurried: bool = False
 
 
@@ -35,6 +46,8 @@ class Plan:
     new_id: Callable[[], str]
     deletions: list[Deletion] = field(default_factory=list)
     creations: list[Creation] = field(default_factory=list)
+    # Wanted, but put off until there is room or until a back-off is over.
+    held_back: list[Creation] = field(default_factory=list)
     # When the passing of time alone would change the plan.
     wake_at: float | None = None
     # By revision. Replacements inherit it, and with it a longer delay.
@@ -54,6 +67,10 @@ class Plan:
 
     def delete(self, groups: Iterable[Group], reason: Reason) -> None:
         self.deletions += [Deletion(pod, reason) for group in groups for pod in group.pods]
+
+    def hold_back(self, must_wait: Callable[[Creation], bool]) -> None:
+        self.held_back += filter(must_wait, self.creations)
+        self.creations = [each for each in self.creations if not must_wait(each)]
 
     def wake(self, when: float) -> None:
         self.wake_at = min(when, self.wake_at or when)

@@ -2,7 +2,8 @@
 
 A group is one attention server or one FFN set: what is counted, scaled and updated. A unit is the
 pods that start and stop together: what is replaced after a failure. With an upstream connector, or
-in a colocated pod, a server and its set are one group and one unit: a fixed group.
+in a colocated pod, a server and its set are one group and one unit: a fixed group. Under Kueue
+every group is one unit.
 """
 
 import hashlib
@@ -12,7 +13,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from afd_operator.api.names import Role
-from afd_operator.planner.pods import Pod, Trouble
+from afd_operator.planner.pods import Pod
+from afd_operator.planner.troubles import Trouble
 
 # A server's ranks form one collective. Shards never talk to each other.
 _ONE_UNIT: Mapping[Role, bool] = {"attention": True, "ffn": False}
@@ -101,19 +103,27 @@ class Group:
         return any(pod.displaced for pod in self.pods)
 
     @cached_property
+    def placed(self) -> set[int]:
+        """The indexes of its pods that hold devices."""
+        return {pod.index for pod in self.pods if pod.placed}
+
+    @cached_property
     def ready(self) -> bool:
         return {pod.index for pod in self.pods if pod.ready} == set(range(self.size))
 
     @property
     def units(self) -> list[Unit]:
         everyone = tuple(range(self.size))
+        # Kueue counts a member that has succeeded or is terminating as active, and would delete
+        # its replacement as one pod too many.
+        as_one = _ONE_UNIT[self.role] or any(pod.queued for pod in self.pods)
         return [
             Unit(
                 indexes,
                 tuple(pod for pod in self.pods if pod.index in indexes),
                 any(pod.index in indexes for pod in self.stopping),
             )
-            for indexes in ([everyone] if _ONE_UNIT[self.role] else [(i,) for i in everyone])
+            for indexes in ([everyone] if as_one else [(i,) for i in everyone])
         ]
 
 
@@ -121,7 +131,7 @@ def groups_of(pods: Iterable[Pod], role: Role) -> list[Group]:
     """The most worth keeping first. A group whose pods are all stopping has no `pods`."""
     members: defaultdict[tuple[str, str], list[Pod]] = defaultdict(list)
     for pod in sorted(pods, key=lambda pod: (not pod.ready, pod.created, pod.name)):
-        if pod.role == role:
+        if pod.role == role and not pod.stray:
             members[pod.revision, pod.group].append(pod)
     groups = [
         Group(
@@ -129,7 +139,7 @@ def groups_of(pods: Iterable[Pod], role: Role) -> list[Group]:
             id=group,
             revision=revision,
             link=found[0].link,
-            size=found[0].group_size,
+            size=max(pod.group_size for pod in found),
             pods=tuple(pod for pod in found if pod.stops_at is None),
             stopping=tuple(pod for pod in found if pod.stops_at is not None),
             fixed=found[0].fixed,

@@ -30,6 +30,8 @@ _ADVICE = {
         "ranks in spec.topology or lower spec.model.maxLength; `afd plan` shows what fits."
     ),
     ("Crashed",): f"Read the whole log: {_LOGS}, with --previous if it has restarted.",
+    ("ModelNotFound",): "Correct spec.model.name, or copy the checkpoint into spec.model.volume.",
+    ("PodsVanish",): "See what deletes or edits them: kubectl get events -n {namespace}",
     ("Evicted",): "Raise resources.requests. With no spec.model.volume, downloads fill the disk.",
     ("HandshakeRefused",): (
         "The roles disagree. Give both the same image, pin spec.model.revision to a commit, and "

@@ -7,7 +7,8 @@ from afd_operator.api import names
 from afd_operator.api.names import Json, Role
 from afd_operator.cli.status.advice import advice_for
 from afd_operator.cli.status.observation import Observation
-from afd_operator.planner.pods import Pod, Trouble
+from afd_operator.planner.pods import Pod
+from afd_operator.planner.troubles import Trouble
 from afd_operator.planner.units import Group, groups_of
 
 # A working scheduler has placed a pod, or said why not, long before.
@@ -81,6 +82,12 @@ def report_of(seen: Observation, now: float) -> Report:
     bodies = {body["metadata"]["uid"]: body for body in seen.pods}
     pods = sorted(filter(None, map(Pod.of, seen.pods)), key=lambda pod: pod.name)
     troubles = {p.name: t for p in pods if (t := _trouble(p, bodies[p.uid], seen, now))}
+    degraded = conditions.get("Degraded", {})
+    for pod in pods:
+        # The operator has read the pod's log, which says more of this crash than its status does.
+        before, _, cause = degraded.get("message", "").partition(f"pod {pod.name}: ")
+        if pod.crash and cause and not before:
+            troubles[pod.name] = Trouble(degraded["reason"], cause)
 
     def pod_view(pod: Pod) -> PodView:
         body = bodies[pod.uid]

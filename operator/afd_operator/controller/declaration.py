@@ -1,0 +1,106 @@
+"""What a resource asks for: its spec, pinned to revisions, as a goal for the planner."""
+
+from afd_operator.api import names
+from afd_operator.api.names import ROLES, Json, Role
+from afd_operator.api.resource import AFDDeployment
+from afd_operator.api.schema import InvalidResource
+from afd_operator.api.spec import Rollout, Spec
+from afd_operator.api.topology import Topology
+from afd_operator.controller.executor import Executor, together
+from afd_operator.kube.kinds import REVISION
+from afd_operator.manifests.defaults import Images
+from afd_operator.manifests.revision import current_revisions
+from afd_operator.manifests.secret import generation_of, in_generation
+from afd_operator.planner.goal import Goal, Memory
+from afd_operator.planner.revisions import Revision
+from afd_operator.planner.troubles import Trouble
+
+# The API server checks these in full, so they hold even where the rest of a spec is invalid.
+_DECLARED_FIELDS = ("service", "networkPolicy", "autoscaling")
+
+
+class Declaration:
+    def __init__(self, executor: Executor, images: Images, stored: list[Json]) -> None:
+        self._executor, self._images, self._resource = executor, images, executor.resource
+        self.revisions = {each["metadata"]["name"]: each for each in stored}
+        # The names of the revisions that the spec calls for, even if one could not be stored.
+        self.wanted: set[str] = set()
+        self.invalid: Trouble | None = None
+        self._parsed = self._parse()
+
+    @property
+    def generation(self) -> int:
+        """That of the newest link Secret."""
+        return max(map(generation_of, self.revisions.values()), default=0)
+
+    async def goal(self, generation: int) -> Goal | None:
+        """Stores the revisions that it needs. None if no spec has ever been valid and stored."""
+        # What was serving before a bad edit is still healed and scaled.
+        last_valid = self._resource.get("status", {}).get("revisions", {})
+        current = await self._pin(generation) or last_valid
+        if not all(current.get(role) in self.revisions for role in ROLES):
+            return None
+        generation = generation_of(self.revisions[current["attention"]])
+        usable = {
+            name: revision
+            for name, revision in self.known().items()
+            # A pod could never start with a Secret that has been lost.
+            if revision.upstream or generation_of(self.revisions[name]) == generation
+        }
+        spec, memory = self._resource["spec"], Memory.of(self._resource.get("status", {}))
+        try:
+            topology, rollout = Topology.parse(spec["topology"]), Rollout.parse(spec["rollout"])
+        except InvalidResource:
+            return None
+        pinned = {role: usable[current[role]] for role in ROLES}
+        return Goal(spec["replicas"], topology, rollout, pinned, usable, memory)
+
+    def known(self) -> dict[str, Revision]:
+        return {name: Revision.of(body) for name, body in self.revisions.items()}
+
+    def valid_part(self) -> AFDDeployment:
+        """Enough for the objects that follow from the spec alone."""
+        if self._parsed:
+            return self._parsed
+        spec = self._resource["spec"]
+        fields = {key: spec[key] for key in _DECLARED_FIELDS if key in spec}
+        fields["model"] = {"name": spec["model"]["name"]}
+        return AFDDeployment.model_construct(
+            api_version="serving.afd.dev/v1alpha1",
+            kind="AFDDeployment",
+            metadata=self._executor.owner,
+            spec=Spec.parse(fields),
+        )
+
+    def _parse(self) -> AFDDeployment | None:
+        try:
+            return AFDDeployment.parse(
+                self._resource | {"apiVersion": names.API_VERSION, "kind": names.KIND}
+            )
+        except InvalidResource as error:
+            self._note_invalid(error)
+            return None
+
+    def _note_invalid(self, error: InvalidResource) -> None:
+        self.invalid = Trouble("InvalidSpec", str(error)[:4096])
+
+    async def _pin(self, generation: int) -> dict[Role, str] | None:
+        if not self._parsed:
+            return None
+        owner = in_generation(self._parsed.metadata, generation)
+        declared = self._parsed.model_copy(update={"metadata": owner})
+        try:
+            current = current_revisions(declared, self._images, self.revisions)
+        except InvalidResource as error:
+            self._note_invalid(error)
+            return None
+        wanted = {revision["metadata"]["name"]: revision for revision in current.values()}
+        self.wanted = set(wanted)
+        new = [wanted[name] for name in wanted if name not in self.revisions]
+        for each in new if generation else ():
+            each["metadata"]["labels"][names.SECRET_GENERATION_LABEL] = str(generation)
+        stored = await together(self._executor.create(REVISION, each) for each in new)
+        if any(isinstance(each, Exception) for each in stored):
+            return None
+        self.revisions |= wanted
+        return {role: revision["metadata"]["name"] for role, revision in current.items()}

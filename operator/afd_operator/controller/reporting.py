@@ -1,0 +1,58 @@
+"""Writes a resource's status, and the events that go with a change of it."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from http import HTTPStatus
+
+from afd_operator.api.names import ROLES, Json
+from afd_operator.controller.executor import Executor
+from afd_operator.kube.client import Refused, Unanswered
+from afd_operator.planner.troubles import Trouble
+
+# A condition has one reason. The next pass reads CreateRefused there, so it comes before the rest.
+_FIRST_REASONS = ("InvalidSpec", "CreateRefused")
+_MOST_OF_ONE_REASON = 3
+
+
+def worth_telling(obstacles: Iterable[Trouble]) -> list[Trouble]:
+    """In an order that does not depend on which request was answered first."""
+    by_reason: defaultdict[str, set[Trouble]] = defaultdict(set)
+    for each in obstacles:
+        by_reason[each.reason].add(each)
+    return [
+        each
+        for reason in dict.fromkeys([*_FIRST_REASONS, *sorted(by_reason)])
+        for each in sorted(by_reason[reason], key=lambda each: each.message)[:_MOST_OF_ONE_REASON]
+    ]
+
+
+def as_one(obstacles: Sequence[Trouble]) -> Trouble | None:
+    message = "\n".join(each.message for each in obstacles)
+    return Trouble(obstacles[0].reason, message) if obstacles else None
+
+
+async def report(executor: Executor, status: Json, obstacles: Sequence[Trouble]) -> None:
+    before = executor.resource.get("status", {})
+    if status == before:
+        return
+    # A merge patch removes only what it sets to null.
+    patch = dict.fromkeys(before) | status
+    if fallback := status.get("fallbackRevisions"):
+        patch["fallbackRevisions"] = dict.fromkeys(ROLES) | fallback
+    try:
+        await executor.write_status(patch)
+    except (Refused, Unanswered) as error:
+        # A resource that has been deleted, or deleted and made again, has nobody to tell.
+        if getattr(error, "status", None) not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
+            executor.emit("PatchRefused", f"cannot write the status: {error}", warning=True)
+        raise
+
+    old, new = ({c["type"]: c for c in s.get("conditions", [])} for s in (before, status))
+    for each in obstacles:
+        if each.message not in old.get("Degraded", {}).get("message", ""):
+            executor.emit(each.reason, each.message, warning=True)
+    for kind in () if obstacles else ("Ready", "Degraded"):
+        was, now = old.get(kind, {}), new[kind]
+        if now["status"] == "True" and was.get("reason") != now["reason"]:
+            reason = now["reason"] if kind == "Degraded" else kind
+            executor.emit(reason, now["message"], warning=kind == "Degraded")

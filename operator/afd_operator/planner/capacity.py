@@ -1,0 +1,197 @@
+"""Makes room for the server or the set without which no request is answered.
+
+The scheduler and quotas serve pods in the order that they ask. So when devices are short, servers
+can take those of a lost set, and spare sets those of the only server, and then nothing answers for
+ever. A group is therefore *needed* in two cases:
+
+- No link has both a server and a set on nodes. One link's set is needed, and then its server, and
+  all other groups are rivals.
+- Another link answers, but this one has servers and no set on nodes. Its own servers are rivals.
+
+While a needed group waits, no rival is created. If it goes on waiting, rivals give up their devices
+in rounds, the unready ones first. No rival can answer a request at that time, so no service is
+lost, and all are created again as soon as the needed group has its nodes.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from afd_operator.api.names import ROLES
+from afd_operator.planner.goal import Goal
+from afd_operator.planner.pods import Pod
+from afd_operator.planner.steps import Deletion, Plan
+from afd_operator.planner.troubles import GATED
+from afd_operator.planner.units import Group, groups_of
+
+# Time for the scheduler, or for a quota's count, to notice that a pod has gone.
+_SHORT_WAIT_SECONDS = 5
+# Before a loaded model is given up, and before a queue that admits nothing is taken to be full.
+_LONG_WAIT_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class _Need:
+    group: Group
+    # The most worth keeping first.
+    rivals: list[Group]
+
+
+def make_room(plan: Plan, goal: Goal, pods: Sequence[Pod]) -> None:
+    """Adds deletions to a finished plan, and takes creations out of it."""
+    deleted = {deletion.pod.uid for deletion in plan.deletions}
+    groups = _with_planned(plan, [pod for pod in pods if pod.uid not in deleted])
+    going = deleted - goal.recent.undeletable
+    stopping = [pod for pod in pods if pod.uid in going or pod.is_stopping(plan.now)]
+    for need in _needs(goal, groups):
+        if (since := _waiting_since(goal, need.group)) is not None:
+            _give_way(plan, goal, need, since, stopping)
+
+
+def _with_planned(plan: Plan, pods: Sequence[Pod]) -> list[Group]:
+    """A group that the plan has yet to create has no pods."""
+    groups = [group for role in ROLES for group in groups_of(pods, role) if group.pods]
+    existing = {group.id for group in groups}
+    return groups + [
+        Group(made.role, each.group, made.name, made.link, made.size, (), (), made.fixed)
+        for each in plan.creations
+        if each.group not in existing
+        for made in [each.revision]
+    ]
+
+
+def _needs(goal: Goal, groups: list[Group]) -> Iterator[_Need]:
+    failing = _failing_revisions(goal, groups)
+    hopeful = sorted(
+        (group for group in groups if group.revision not in failing),
+        key=lambda g: (_precedence(goal, g), -len(g.placed), not g.ready, -len(g.pods)),
+    )
+    answers, lacking = False, list[Group]()
+    for link in dict.fromkeys(group.link for group in hopeful if group.role == "attention"):
+        servers, sets = ([g for g in hopeful if (g.role, g.link) == (r, link)] for r in ROLES)
+        # A server chooses each shard on its own, so half-placed sets can make a whole one.
+        shards = {index for each in sets for index in each.placed}
+        if not (servers[0].fixed or (sets and len(shards) >= sets[0].size)):
+            lacking += sets[:1]
+        elif not any(len(server.placed) == server.size for server in servers):
+            lacking.append(servers[0])
+        else:
+            answers = True
+
+    ranked = hopeful + [group for group in groups if group.revision in failing]
+    if answers:
+        for each in (group for group in lacking if group.role == "ffn"):
+            yield _Need(each, [g for g in ranked if (g.role, g.link) == ("attention", each.link)])
+    elif lacking:
+        needed = lacking[0]
+        spared = [needed, *(_first_whole_set(hopeful, needed.link) if needed.role != "ffn" else ())]
+        yield _Need(needed, [group for group in ranked if group not in spared])
+
+
+def _failing_revisions(goal: Goal, groups: list[Group]) -> set[str]:
+    """Those of an update whose pods have nodes and fail there, while the old ones are wanted."""
+    failing = set()
+    for role in ROLES:
+        fallback, current = goal.fallback(role), goal.current[role].name
+        new = [group for group in groups if group.revision == current]
+        fails = any(pod.trouble and not pod.waits_for_room for g in new for pod in g.pods)
+        has_old = fallback and any(group.revision == fallback.name for group in groups)
+        if has_old and fails and not any(group.ready for group in new):
+            failing.add(current)
+    return failing
+
+
+def _precedence(goal: Goal, group: Group) -> int:
+    """What has served comes before what has yet to show that it works."""
+    if (fallback := goal.fallback(group.role)) and group.revision == fallback.name:
+        return 0
+    return 1 if group.revision == goal.current[group.role].name else 2
+
+
+def _first_whole_set(groups: list[Group], link: str) -> Iterator[Group]:
+    """One set that has all its nodes, or else the sets that together make one."""
+    covered: set[int] = set()
+    sets = (group for group in groups if (group.role, group.link) == ("ffn", link))
+    for each in sorted(sets, key=lambda each: (not each.ready, -len(each.placed))):
+        if each.placed - covered:
+            covered |= each.placed
+            yield each
+
+
+def _waiting_since(goal: Goal, group: Group) -> float | None:
+    """None unless a scheduler, a queue or a quota has turned one of its pods away."""
+    times = [pod.created for pod in group.pods if pod.waits_for_room]
+    if _is_over_quota(goal, group):
+        times.append(goal.recent.over_quota[group.revision])
+    return min(times, default=None)
+
+
+def _is_over_quota(goal: Goal, group: Group) -> bool:
+    return len(group.pods) < group.size and group.revision in goal.recent.over_quota
+
+
+def _give_way(plan: Plan, goal: Goal, need: _Need, since: float, stopping: list[Pod]) -> None:
+    needed = need.group
+    # A quota counts every pod, with or without a node. Otherwise only a node's devices count.
+    over_quota = _is_over_quota(goal, needed)
+    is_gated = any(pod.trouble and pod.trouble.reason == GATED for pod in needed.pods)
+    rivals = [g for g in need.rivals if over_quota or is_gated or _share_nodes(goal, g, needed)]
+    # One that could not be deleted is tried again with each round, and no round waits for it.
+    stuck = [g for g in rivals if any(pod.uid in goal.recent.undeletable for pod in g.pods)]
+    present = [group for group in rivals if group.pods and group not in stuck]
+    holders = [group for group in present if over_quota or group.placed]
+    pending = [group for group in present if not (over_quota or group.placed)]
+    freeing = [pod for pod in stopping if over_quota or pod.placed]
+
+    held = {group.id for group in rivals}
+    quiet_since = max(
+        since, goal.recent.last_departure, *(pod.created for g in holders for pod in g.pods)
+    )
+    victims = _next_round(holders, needed)
+    is_costly = is_gated or not victims or any(group.ready for group in victims)
+    due = quiet_since + (_LONG_WAIT_SECONDS if is_costly else _SHORT_WAIT_SECONDS)
+    if freeing:
+        # Devices are about to be free, and a pending rival would be given them first.
+        _evict(plan, pending)
+        plan.wake(min(pod.overdue_at(plan.now) for pod in freeing))
+    elif plan.now < due:
+        plan.wake(due)
+    elif victims:
+        _evict(plan, victims + pending + stuck)
+    else:
+        _evict(plan, stuck)
+        # Nothing else of ours is in its way, and it still does not fit. The edit under way may be
+        # the very cure for that, so its pods get their turn.
+        held -= _first_of_the_update(goal, needed, rivals)
+    plan.hold_back(lambda creation: creation.group in held)
+
+
+def _share_nodes(goal: Goal, one: Group, other: Group) -> bool:
+    first, second = goal.revisions.get(one.revision), goal.revisions.get(other.revision)
+    return not (first and second) or first.may_share_nodes(second)
+
+
+def _next_round(holders: list[Group], needed: Group) -> list[Group]:
+    """All that are unready, or else those on as many nodes as the needed group lacks."""
+    if unready := [group for group in holders if not group.ready]:
+        return unready
+    # The best server goes only when there is nothing else left.
+    best = next((group for group in holders if group.role == "attention"), None)
+    others = [group for group in holders if group is not best] or holders
+    crowding = Counter(pod.node for group in reversed(others) for pod in group.pods)
+    nodes = {node for node, _ in crowding.most_common(needed.size - len(needed.placed))}
+    return [group for group in others if any(pod.node in nodes for pod in group.pods)]
+
+
+def _evict(plan: Plan, groups: list[Group]) -> None:
+    # With nothing on the other side of its link, a pod has no work that it could finish.
+    plan.deletions += [Deletion(pod, "MakingRoom", True) for g in groups for pod in g.pods]
+
+
+def _first_of_the_update(goal: Goal, needed: Group, rivals: list[Group]) -> set[str]:
+    """One group of each current revision that could serve in place of the needed one."""
+    if needed.revision == goal.current[needed.role].name:
+        return set()
+    roles = ROLES if needed.link != goal.link else (needed.role,)
+    firsts = (next((g for g in rivals if g.revision == goal.current[r].name), None) for r in roles)
+    return {group.id for group in firsts if group}

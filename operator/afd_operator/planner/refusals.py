@@ -1,0 +1,48 @@
+"""Which of a plan's creations may go ahead when some of its deletions were refused.
+
+A plan counts on its deletions for the room to create pods. A pod that cannot be deleted must not
+stop all healing, and must not let the pods grow without end either.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+
+from afd_operator.api.names import ROLES
+from afd_operator.planner.goal import Goal
+from afd_operator.planner.pods import Pod
+from afd_operator.planner.steps import Creation, Plan
+from afd_operator.planner.units import groups_of
+
+
+def creations_despite(
+    refused: Collection[str], plan: Plan, goal: Goal, pods: Sequence[Pod]
+) -> list[Creation]:
+    """`refused` holds the UIDs of the pods that are still there."""
+    if not refused:
+        return plan.creations
+    deleted = {deletion.pod.uid for deletion in plan.deletions}
+    before = [group for role in ROLES for group in groups_of(pods, role) if group.pods]
+    kept = [group for group in before if any(pod.uid not in deleted for pod in group.pods)]
+    # A group that serves on takes up its place. A broken one does not, or it could not be healed.
+    serving = [g for g in before if g.ready and all(pod.uid in refused for pod in g.pods)]
+    debris = len(refused) - sum(len(group.pods) for group in serving)
+    if debris > sum(goal.wanted(role) * goal.current[role].size for role in ROLES):
+        return []
+
+    room = Counter({"attention": goal.replicas + goal.rollout.max_surge, "ffn": goal.most_sets})
+    room.update({group.role for group in kept if group.displaced})
+    room.subtract(group.role for group in kept + serving)
+    crowded, existing = {group.role for group in serving}, {group.id for group in kept}
+    have_sets = {group.link for group in kept + serving if group.role == "ffn"}
+    allowed = []
+    for creation in plan.creations:
+        role, link = creation.revision.role, creation.revision.link
+        # A link's servers are of no use without its first set, whatever holds that set's place.
+        is_first_set = role == "ffn" and link not in have_sets
+        if creation.group in existing or role not in crowded:
+            allowed.append(creation)
+        elif room[role] > 0 or is_first_set:
+            allowed.append(creation)
+            room[role] -= 1
+            have_sets |= {link} if is_first_set else set()
+    return allowed

@@ -1,0 +1,377 @@
+"""Shortages, edits and refusals, on a real API server with its scheduler, quotas and admission."""
+
+import base64
+import contextlib
+import json
+import ssl
+import threading
+import urllib.error
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+from support.operated import LABEL, NAMESPACE, UNSCHEDULED, add_node, until
+
+pytestmark = pytest.mark.cluster
+
+CORE = f"/api/v1/namespaces/{NAMESPACE}"
+FOUR_SHARDS = {"ffn": {"expertParallel": 4}}
+WORKER_CRASH = (Path(__file__).parent / "data" / "logs" / "worker-crash.txt").read_text()
+
+
+@contextlib.contextmanager
+def https_server(api, answer):
+    """Yields its port on loopback. `answer` takes the path and the body, and returns text."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            content = answer(self.path, body).encode()
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json" if body else "text/plain")
+            self.end_headers()
+            self.wfile.write(content)
+
+        def do_POST(self):
+            self.do_GET()
+
+        def log_message(self, *_):
+            pass
+
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(api.folder / "api.crt", api.folder / "api.key")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.socket = tls.wrap_socket(server.socket, server_side=True)
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+@contextlib.contextmanager
+def pod_webhook(api, *, patch=(), undeletable=()):
+    """Applies a JSON patch to each new pod, and refuses to delete those named. Yields new names."""
+    created, probed = [], threading.Event()
+
+    def admit(_, body):
+        request = json.loads(body)["request"]
+        response = {"uid": request["uid"], "allowed": request["name"] not in undeletable}
+        if request["dryRun"]:
+            probed.set()
+        elif request["operation"] == "CREATE":
+            created.append(request["name"])
+            if patch:
+                encoded = base64.b64encode(json.dumps(patch).encode()).decode()
+                response |= {"patchType": "JSONPatch", "patch": encoded}
+        review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview"}
+        return json.dumps(review | {"response": response})
+
+    def is_called():
+        probed.clear()
+        containers = [{"name": "probe", "image": "probe"}]
+        pod = {"metadata": {"name": "probe"}, "spec": {"containers": containers}}
+        api.call("POST", f"{CORE}/pods?dryRun=All", pod)
+        return probed.is_set()
+
+    path = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations"
+    with https_server(api, admit) as port:
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}
+        webhook = {
+            "name": "pods.example.com",
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "None",
+            "rules": [rule | {"operations": ["CREATE", "DELETE"]}],
+            "clientConfig": {
+                "url": f"https://127.0.0.1:{port}",
+                "caBundle": base64.b64encode((api.folder / "ca.crt").read_bytes()).decode(),
+            },
+        }
+        api.call("POST", path, {"metadata": {"name": "pods"}, "webhooks": [webhook]})
+        try:
+            until("the webhook to be called", is_called)
+            yield created
+        finally:
+            api.call("DELETE", f"{path}/pods")
+            until("the webhook to be forgotten", lambda: not is_called())
+
+
+def warnings(api, deployment):
+    query = f"fieldSelector=involvedObject.name={deployment.name},type=Warning"
+    return "\n".join(each["message"] for each in api.call("GET", f"{CORE}/events?{query}")["items"])
+
+
+def on_nodes(pods):
+    return {name for name, pod in pods.items() if pod["spec"].get("nodeName")}
+
+
+def remove(deployment, pod):
+    with contextlib.suppress(urllib.error.HTTPError):
+        deployment.on_pod("DELETE", pod, body={"gracePeriodSeconds": 0})
+
+
+def test_a_lost_set_gets_its_devices_back_from_the_servers_that_took_them(
+    api, operator, deployment
+):
+    def set_has_a_node():
+        for pod in deployment.owned("pods"):
+            if "deletionTimestamp" in pod["metadata"]:
+                remove(deployment, pod["metadata"]["name"])
+        return on_nodes(deployment.pods("ffn"))
+
+    add_node(api, "only", gpus=8)
+    deployment.apply(replicas=6, topology=FOUR_SHARDS, engine={})
+    until("the node to be full", lambda: len(on_nodes(deployment.pods())) == 5)
+    serving, [ffn] = on_nodes(deployment.pods("attention")), on_nodes(deployment.pods("ffn"))
+    deployment.set_status([*serving, ffn])
+    deployment.condition("Available", "CanAnswer")
+
+    # The two pending servers usually win the race for the devices. This way they always do.
+    operator.kill()
+    remove(deployment, ffn)
+    until("the servers to take the devices", lambda: len(on_nodes(deployment.pods())) == 6)
+    operator.start()
+    deployment.set_status(until("the new set to get a node", set_has_a_node))
+    assert serving < deployment.expect(6, 1).keys()
+    deployment.condition("Available", "CanAnswer")
+    until("an event", lambda: ("Warning", "MakingRoom") in deployment.events())
+
+
+def test_a_lost_set_comes_before_servers_under_a_quota(api, deployment):
+    deployment.apply(replicas=6, topology=FOUR_SHARDS)
+    pods = deployment.expect(6, 1)
+    [ffn], serving = deployment.pods("ffn"), sorted(deployment.pods("attention"))[:4]
+    deployment.set_status([ffn, *serving])
+    quota = {"metadata": {"name": "gpus"}, "spec": {"hard": {"requests.nvidia.com/gpu": "8"}}}
+    api.call("POST", f"{CORE}/resourcequotas", quota)
+    try:
+        until("the count", lambda: api.call("GET", f"{CORE}/resourcequotas/gpus")["status"])
+        deployment.on_pod("DELETE", ffn)
+        now = until("a new set", lambda: deployment.pods("ffn") and deployment.pods())
+        assert now.keys() & pods.keys() == set(serving)
+    finally:
+        api.call("DELETE", f"{CORE}/resourcequotas/gpus")
+
+
+@pytest.mark.parametrize("colocate", [False, True])
+def test_a_move_goes_on_when_cluster_autoscaler_takes_its_taint_off(api, deployment, colocate):
+    def mark(node, *keys):
+        taints = [{"key": key, "effect": "NoSchedule"} for key in keys]
+        api.call("PATCH", f"/api/v1/nodes/{node}", {"spec": {"taints": taints}})
+
+    sets = int(not colocate)
+    for node in ("leaving", "staying"):
+        add_node(api, node)
+    old = deployment.serve(ffn=sets, topology={"colocate": colocate})
+    for pod in old:
+        deployment.bind(pod, "leaving")
+    mark("leaving", "ToBeDeletedByClusterAutoscaler")
+    new = deployment.expect(2, 2 * sets).keys() - old.keys()
+    for pod in new:
+        deployment.bind(pod, "staying")
+    mark("leaving")
+    # Nodes arrive in order, so this cordon's replacement shows that the operator has seen that.
+    witness = deployment.sibling("witness")
+    [server, _] = witness.serve()
+    add_node(api, "other")
+    witness.bind(server, "other")
+    mark("other", "ToBeDeletedByClusterAutoscaler")
+    witness.expect(2, 1)
+    deployment.edit(rollout={"progressDeadlineSeconds": 7200})
+
+    deployment.condition("Progressing", "LeavingNode")
+    deployment.set_status(new)
+    assert deployment.expect(1, sets, without=old.keys()).keys() == new
+
+
+def test_pods_count_though_a_webhook_replaces_their_annotations(api, deployment):
+    patch = [{"op": "replace", "path": "/metadata/annotations", "value": {"injected": "yes"}}]
+    upstream = {
+        "connector": {"name": "P2pNcclAFDConnector"},
+        "engine": UNSCHEDULED | {"image": "upstream"},
+    }
+    with pod_webhook(api, patch=patch) as created:
+        for name, spec in (("split", {}), ("fixed", upstream)):
+            each = deployment.sibling(name)
+            pods = each.serve(**spec).values()
+            assert [pod["metadata"]["annotations"] for pod in pods] == [{"injected": "yes"}] * 2
+            each.edit(replicas=0)
+            each.expect(0, 0)
+    assert len(created) == 4
+
+
+def test_a_webhook_that_takes_a_label_off_leaves_no_pod_behind(api, deployment):
+    patch = [{"op": "remove", "path": "/metadata/labels/serving.afd.dev~1deployment"}]
+    with pod_webhook(api, patch=patch) as created:
+        deployment.apply(topology={"colocate": True}, replicas=5)
+        deployment.condition("Degraded", "PodsVanish")
+        deployment.edit(replicas=0)
+        deployment.condition("Ready", "AsDeclared")
+    assert len(created) < 8
+    assert api.call("GET", f"{CORE}/pods")["items"] == []
+    until("an event", lambda: f"label {LABEL}deployment is None" in warnings(api, deployment))
+
+
+def test_a_wrong_group_size_changes_nothing(deployment):
+    pods = deployment.serve()
+    for replicas, size in enumerate(("2", "many", "1000000000"), start=2):
+        for pod in pods:
+            edit = {"metadata": {"annotations": {f"{LABEL}group-size": size}}}
+            deployment.on_pod("PATCH", pod, body=edit)
+        deployment.edit(replicas=replicas)
+        deployment.set_status(deployment.expect(replicas, 1))
+        deployment.condition("Ready", "AsDeclared")
+        assert pods.keys() < deployment.pods().keys()
+
+
+def test_a_pod_whose_labels_are_edited_is_deleted_and_replaced(api, deployment):
+    def existing():
+        return {pod["metadata"]["name"] for pod in api.call("GET", f"{CORE}/pods")["items"]}
+
+    deployment.serve()
+    for label, value in (("role", None), ("pod-index", "1"), ("deployment", None)):
+        [ffn] = deployment.pods("ffn")
+        deployment.on_pod("PATCH", ffn, body={"metadata": {"labels": {LABEL + label: value}}})
+        until(f"the pod with an edited {label} to go", lambda ffn=ffn: ffn not in existing())
+        deployment.set_status(deployment.expect(1, 1))
+        deployment.condition("Ready", "AsDeclared")
+
+
+def test_pods_that_vanish_are_made_ever_more_slowly(deployment):
+    made = set()
+
+    def backing_off():
+        for pod in deployment.pods("ffn"):
+            made.add(pod)
+            remove(deployment, pod)
+        assert len(made) < 8
+        return deployment.has("Degraded", "PodsVanish")
+
+    deployment.apply()
+    assert "deleted before they were ready" in until("a back-off", backing_off)["message"]
+    deployment.set_status(deployment.expect(1, 1, without=made))
+    deployment.condition("Ready", "AsDeclared")
+
+
+def test_a_pod_that_cannot_be_deleted_holds_up_no_replacement(api, deployment):
+    deployment.serve(ffn=2, topology={"ffn": {"expertParallel": 2, "pods": 2}})
+    [server], [stuck, healthy] = deployment.pods("attention"), deployment.pods("ffn")
+    with pod_webhook(api, undeletable={stuck}) as created:
+        deployment.set_status([stuck], {"phase": "Failed", "reason": "Evicted"})
+        assert stuck in deployment.condition("Degraded", "DeleteRefused")["message"]
+        deployment.on_pod("DELETE", server)
+        deployment.set_status(deployment.expect(1, 3, without={server}).keys() - {stuck})
+        deployment.condition("Available", "CanAnswer")
+        assert len(created) == 2
+    assert healthy in deployment.expect(1, 2, without={stuck})
+
+
+def test_a_service_with_no_free_node_port_blocks_nothing_else(api, deployment):
+    # An earlier test's Service may still hold a port, and would free it in the middle of this one.
+    api.call("DELETE", f"{CORE}/services")
+    ports = [{"name": f"p{port}", "port": port, "nodePort": port} for port in range(30000, 32768)]
+    hoarder = {"metadata": {"name": "hoarder"}, "spec": {"type": "NodePort", "ports": ports}}
+    api.call("POST", f"{CORE}/services", hoarder)
+    try:
+        deployment.apply(service={"type": "NodePort"})
+        assert "range is full" in deployment.condition("Ready", "CreateRefused")["message"]
+        deployment.set_status(deployment.expect(1, 1))
+        deployment.condition("Available", "CanAnswer")
+        assert [each["spec"]["clusterIP"] for each in deployment.owned("services")] == ["None"]
+        assert len(deployment.owned("pdb,networkpolicies")) == 3
+        until("an event", lambda: "range is full" in warnings(api, deployment))
+    finally:
+        api.call("DELETE", f"{CORE}/services/hoarder")
+
+
+def test_a_revision_too_large_to_store_is_reported_and_the_old_one_is_healed(api, deployment):
+    deployment.serve()
+    [ffn] = deployment.pods("ffn")
+    deployment.edit(
+        topology={"ffn": {"expertParallel": 32, "pods": 32}},
+        ffn={"env": [{"name": "LARGE", "value": "x" * 55_000}]},
+    )
+    assert "ControllerRevision" in deployment.condition("Ready", "CreateRefused")["message"]
+    deployment.on_pod("DELETE", ffn)
+    deployment.expect(1, 1, without={ffn})
+    until("an event", lambda: "too large" in warnings(api, deployment))
+
+
+@pytest.mark.parametrize("colocate", [False, True])
+def test_a_deleted_link_secret_is_followed_by_a_new_one_under_a_new_link(deployment, colocate):
+    def secret_of(pod):
+        [variable] = (v for v in pod["spec"]["containers"][0]["env"] if "SECRET" in v["name"])
+        return variable["valueFrom"]["secretKeyRef"]["name"]
+
+    def secrets():
+        return {each["metadata"]["name"] for each in deployment.owned("secrets")}
+
+    sets = int(not colocate)
+    old = deployment.serve(attention=2, ffn=sets, replicas=2, topology={"colocate": colocate})
+    [lost], restarted = secrets(), min(deployment.pods("attention"))
+    deployment.kubectl("delete", "secret", lost)
+    # What the kubelet reports when it next has to start a container.
+    waiting = {"reason": "CreateContainerConfigError", "message": f'secret "{lost}" not found'}
+    engine = {"name": "engine", "image": "i", "imageID": "", "ready": False, "restartCount": 1}
+    status = {"conditions": [], "containerStatuses": [engine | {"state": {"waiting": waiting}}]}
+    deployment.set_status([restarted], status)
+
+    pods = deployment.expect(3, 2 * sets, without={restarted})
+    [renewed] = secrets()
+    assert renewed != lost
+    links = {(pod["metadata"]["labels"][f"{LABEL}link"], secret_of(pod)) for pod in pods.values()}
+    assert len(links) == len(dict(links)) == 2
+    assert old.keys() - {restarted} < pods.keys()
+    deployment.set_status(pods.keys() - old.keys())
+    pods = deployment.expect(2, sets, without=old.keys())
+    deployment.condition("Ready", "AsDeclared")
+
+    deployment.on_pod("DELETE", min(pods))
+    pods = deployment.expect(2, sets, without={min(pods)})
+    assert {secret_of(pod) for pod in pods.values()} == secrets() == {renewed}
+    until("an event", lambda: ("Warning", "LinkSecretLost") in deployment.events())
+
+
+def test_no_replacement_is_given_a_secret_that_its_peers_lack(deployment):
+    old = deployment.serve()
+    [secret], [ffn] = deployment.owned("secrets"), deployment.pods("ffn")
+    deployment.kubectl("delete", "secret", secret["metadata"]["name"])
+    deployment.on_pod("DELETE", ffn)
+    [new] = until("a new set", lambda: deployment.pods("ffn")).values()
+    [renewed] = deployment.owned("secrets")
+    assert renewed["metadata"]["name"] != secret["metadata"]["name"]
+    links = {pod["metadata"]["labels"][f"{LABEL}link"] for pod in (new, old[ffn])}
+    assert len(links) == 2
+
+
+def test_the_status_has_a_crashed_workers_own_error(api, deployment):
+    asked = []
+
+    def kubelet(path, _):
+        asked.append(path)
+        return WORKER_CRASH
+
+    deployment.serve()
+    [server] = deployment.pods("attention")
+    with https_server(api, kubelet) as port:
+        add_node(api, "crashing")
+        where = {
+            "addresses": [{"type": "InternalIP", "address": "127.0.0.1"}],
+            "daemonEndpoints": {"kubeletEndpoint": {"Port": port}},
+        }
+        api.call("PATCH", "/api/v1/nodes/crashing/status", {"status": where})
+        deployment.bind(server, "crashing")
+        # The kubelet keeps this much of the log.
+        stop = {"exitCode": 1, "message": WORKER_CRASH[-2048:]}
+        engine = {"name": "engine", "image": "i", "imageID": "", "ready": False, "restartCount": 1}
+        engine |= {"state": {"waiting": {"reason": "CrashLoopBackOff"}}}
+        engine |= {"lastState": {"terminated": stop}}
+        deployment.set_status([server], {"conditions": [], "containerStatuses": [engine]})
+        message = deployment.condition("Ready", "Crashed")["message"]
+        cause = "status 1: AttributeError: '_OpNamespace' '_C' object has no attribute"
+        assert cause in message
+        assert cause in " ".join(deployment.afd_status().split())
+    [path] = asked
+    assert path.startswith(f"/containerLogs/{NAMESPACE}/{server}/engine?")
+    assert "previous=true" in path
