@@ -28,6 +28,12 @@ for afd, host in json.loads(sys.argv[1]):
     eventually(lambda: "refused" in (client.routes.not_ready() or "refused"))
     print(client.routes.not_ready() or client.step(100) or "exact")
 """
+LINKED_FOR_EVER = """
+import json, sys, threading
+from support.links import ToyClient
+print(ToyClient({}, json.loads(sys.argv[1])).linked())
+threading.Event().wait()
+"""
 REORDERED = """
 import reordering
 from support.links import VARIANTS, ToyClient, ToyShard
@@ -77,6 +83,15 @@ def test_todays_shard_serves_released_attention_or_refuses_it_by_version(own, re
     assert reason in refused
     # So an update that changes only the FFN's image keeps the old set.
     assert reason in shards[-1].server.health().not_ready
+
+
+def test_todays_shard_does_not_wait_to_be_tried_by_a_release_that_tries_none(own, release):
+    hosts = [own(ToyShard({})).host, new_host()]
+    with running(release, LINKED_FOR_EVER, hosts) as output:
+        output.readline()
+        new = own(ToyShard({}, host=hosts[1]))
+        eventually(lambda: new.server._listener._readiness.watchers)
+        assert (new.links, new.server.health().not_ready) == (0, None)
 
 
 def test_the_released_mailbox_returns_stale_rows_when_writes_are_reordered(release):

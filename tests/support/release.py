@@ -1,21 +1,24 @@
-"""The runtime of the last release, from this repository's history."""
+"""The links of the last release, for tests that set its roles beside today's.
+
+They are kept as an archive, since a shallow clone has no history. It is `git archive` of the
+release's link/, the modules that a toy shard imports, and tests/support/links.py.
+"""
 
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-RELEASE = "66c93a6"
 _TESTS = Path(__file__).parents[1]
+_ARCHIVE = _TESTS / "support/data/runtime-66c93a6.tar.gz"
 
 
 class Release:
     """Its own toy shard and client come with it, since they are written against its modules."""
 
     def __init__(self, folder):
-        parts = ["images/plugin", "tests/support"]
-        archive = subprocess.check_output(["git", "archive", RELEASE, *parts], cwd=_TESTS.parent)
-        subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+        shutil.unpack_archive(_ARCHIVE, folder, filter="data")
         (folder / "reordering.py").symlink_to(_TESTS / "support/reordering.py")
         self._path = os.pathsep.join(map(str, [folder / "images/plugin", folder / "tests", folder]))
 
