@@ -318,6 +318,13 @@ spec:
                     default: 600
                     maximum: 86400
                     minimum: 1
+                  unreadyAfterSeconds:
+                    description: 'How long a server may have no link to some shard before it turns unready,
+                      so that new requests go elsewhere. Those that it has go on waiting for failoverSeconds.
+                      Unset: it stays ready. Not for upstream connectors.'
+                    type: integer
+                    maximum: 86400
+                    minimum: 0
                   options:
                     description: The connector's own tuning. What is unset, the image chooses.
                     type: object
@@ -1288,6 +1295,10 @@ spec:
               rule: '!(has(self.connector.name) ? self.connector.name in [''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector'',
                 ''CAMP2pAFDConnector'', ''CAMAsyncAFDConnector''] : false) || (!self.topology.attention.sequenceParallel
                 || self.accelerator == ''ascend'')'
+            - fieldPath: .connector.unreadyAfterSeconds
+              message: with an upstream connector, a server never outlives its set; remove it
+              rule: '!(has(self.connector.name) ? self.connector.name in [''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector'',
+                ''CAMP2pAFDConnector'', ''CAMAsyncAFDConnector''] : false) || (!has(self.connector.unreadyAfterSeconds))'
             - fieldPath: .connector.microbatches
               message: with an upstream connector, use 1, and put --enable-dbo in engine.args
               rule: '!(has(self.connector.name) ? self.connector.name in [''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector'',
@@ -1424,8 +1435,10 @@ spec:
             type: object
             properties:
               observedGeneration:
-                description: The generation of the spec that this describes.
+                description: The generation of the spec that this describes, or -1 until the operator
+                  has seen it.
                 type: integer
+                default: -1
               selector:
                 description: A label selector that matches one pod of each attention server.
                 type: string
@@ -1542,6 +1555,8 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
                 x-kubernetes-list-type: map
+            default:
+              observedGeneration: -1
         x-kubernetes-validations:
         - rule: self.metadata.name.matches('^[a-z]([-a-z0-9]{0,61}[a-z0-9])?$')
           message: metadata.name also names a Service; use at most 63 lower-case letters, digits and dashes,

@@ -35,7 +35,7 @@ class ControlPlane:
         api_port, etcd_port, peer_port = _free_ports(3)
         credentials.write_certificates(self.folder, [self.address, network.API_SERVICE_ADDRESS])
         credentials.write_kubeconfigs(self.folder, f"https://{self.address}:{api_port}", nodes)
-        etcd = f"http://127.0.0.1:{etcd_port}"
+        self.etcd = etcd = f"http://127.0.0.1:{etcd_port}"
         self._start("etcd", self._etcd_flags(etcd, f"http://127.0.0.1:{peer_port}"))
         self._start("kube-apiserver", self._api_server_flags(etcd, api_port))
         self._wait_for_api_server()

@@ -20,6 +20,7 @@ CONTROL_PLANE_PACKAGES = (
     "etcd=3.4.16",
     "kubernetes-helm=3.15.1",
 )
+HELM_4_PACKAGES = ("kubernetes-helm=4.2.0",)
 NODE_PACKAGES = ("kubernetes-node=1.34.3", "cni-plugins=1.3.0", "coredns=1.8.4", "runc=1.4.1")
 # What conda-forge lacks, as program: Debian package.
 SYSTEM_PACKAGES = {"containerd": "containerd", "nft": "nftables", "ip": "iproute2"}
@@ -63,6 +64,11 @@ def for_control_plane(report: Report = to_stderr) -> Programs:
     """etcd, the Kubernetes servers, kubectl and Helm. Needs no privileges."""
     prefix = _cached("control-plane", CONTROL_PLANE_PACKAGES, _install_from_conda_forge, report)
     return Programs(str(prefix / "bin"))
+
+
+def helm_4(report: Report = to_stderr) -> Path:
+    """It applies and waits in other ways than Helm 3, which all else here uses."""
+    return _cached("helm-4", HELM_4_PACKAGES, _install_from_conda_forge, report) / "bin" / "helm"
 
 
 def for_cluster(report: Report = to_stderr) -> Programs:

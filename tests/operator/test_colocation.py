@@ -9,8 +9,9 @@ from afd_operator.api.resource import AFDDeployment
 from afd_operator.cli import main
 from afd_operator.local.layout import expand, lay_out
 from afd_operator.manifests.defaults import Images
+from afd_operator.manifests.link import link_of
 from afd_operator.manifests.render import render
-from afd_operator.manifests.revision import link_of, revision_name
+from afd_operator.manifests.revision import revision_name
 from afd_runtime.colocated import devices
 from afd_runtime.colocated.cli import parse
 from afd_runtime.colocated.environment import role_environment

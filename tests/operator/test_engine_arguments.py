@@ -1,8 +1,10 @@
 """The rendered command lines, read by vLLM's own parser."""
 
+import json
+
 import pytest
 
-from afd_operator.api.arguments import RESERVED_FLAGS, advice_against
+from afd_operator.api.arguments import RESERVED_FLAGS, WEIGHT_FLAGS, advice_against, weight_settings
 from afd_operator.api.connectors import CONNECTORS, UPSTREAM
 from afd_operator.api.resource import AFDDeployment
 from afd_operator.local.layout import expand, lay_out
@@ -89,6 +91,29 @@ def test_exactly_the_reserved_flags_are_refused_in_each_of_their_spellings(parse
 def test_the_short_forms_that_vllm_takes_are_refused_too(parser, words):
     assert parser.parse_args(["m", *words]) != parser.parse_args(["m"])
     assert advice_against(words[0])
+
+
+def test_exactly_the_weight_flags_are_read_in_each_of_their_spellings(parser):
+    actions = parser._option_string_actions
+    read = {word: flag for word in actions for flag in weight_settings([word, "value"])}
+    assert read == {word: flag for flag in WEIGHT_FLAGS for word in actions[flag].option_strings}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "-qfp8 --dty=half --revi v2",
+        "--quantization awq -q=fp8",
+        "--hf_overrides.a.b 1.5 --hf-overrides.a.c=x --hf-overrides.d+ e,f --hf-overrides.d+=g",
+        '--hf-overrides.a=1 --hf-overrides {"b":2}',
+        "--hf-over.a=1 --hf-overrides.b=2 --hf-over.c=3",
+    ],
+)
+def test_the_weight_flags_have_the_values_that_vllm_reads(parser, words):
+    given, plain = (vars(parser.parse_args(["m", *each])) for each in (words.split(), []))
+    theirs = {f"--{key.replace('_', '-')}": v for key, v in given.items() if v != plain[key]}
+    ours = weight_settings(words.split())
+    assert {k: json.loads(v) if v.startswith("{") else v for k, v in ours.items()} == theirs
 
 
 @pytest.mark.usefixtures("parser")

@@ -10,9 +10,10 @@ from afd_operator.api.resource import AFDDeployment
 from afd_operator.api.schema import InvalidResource
 from afd_operator.local.layout import expand, lay_out
 from afd_operator.manifests.defaults import Images
+from afd_operator.manifests.link import link_of
 from afd_operator.manifests.metadata import digest
 from afd_operator.manifests.render import render
-from afd_operator.manifests.revision import link_of, revision_name
+from afd_operator.manifests.revision import revision_name
 from afd_runtime.config import AFDConfig, Options
 
 IMAGES = Images(dict.fromkeys(("nvidia", "ascend", "cpu"), "default-image"))

@@ -69,6 +69,8 @@ REFUSED_BY_BOTH = [
     ),
     ({"connector": {"async": True, "gate": "ffn"}}, "spec.connector.async"),
     ({"connector": {"failoverSeconds": 0}}, "spec.connector.failoverSeconds"),
+    ({"connector": {"unreadyAfterSeconds": -1}}, "spec.connector.unreadyAfterSeconds: -1 should"),
+    (upstream(P2P, {"unreadyAfterSeconds": 0}), "unreadyAfterSeconds: 0 cannot work: with P2p"),
     ({"connector": {"options": {"maxLingerMs": 5}}}, "did you mean max_linger_ms?"),
     ({"connector": {"options": {"merge": "no"}}}, "spec.connector.options.merge"),
     ({"connector": {"options": {"link_timeout_seconds": 0}}}, "0 should be greater than 0"),

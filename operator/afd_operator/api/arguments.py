@@ -10,6 +10,20 @@ from afd_operator.api.names import HTTP_PORT, Json
 ADDITIONAL_CONFIG = "--additional-config"
 _MOST_LEVELS = 64
 
+# The flags that decide which weights are loaded and how they compute, with their short forms.
+WEIGHT_FLAGS: Mapping[str, tuple[str, ...]] = {
+    "--revision": (),
+    "--dtype": (),
+    "--quantization": ("-q",),
+    "--hf-overrides": (),
+    "--quantization-config": (),
+    "--hf-config-path": (),
+    "--config-format": (),
+    "--code-revision": (),
+    "--model-class-overrides": (),
+    "--model-impl": (),
+}
+
 # What to do instead, and the flags that the operator therefore keeps to itself.
 RESERVED_FLAGS: Mapping[str, tuple[str, ...]] = {
     "set tensorParallel in spec.topology": ("--tensor-parallel-size", "-tp"),
@@ -70,6 +84,64 @@ def value_of(arguments: Sequence[str], flag: str) -> str | None:
     return values[-1] if values else None
 
 
+def weight_settings(arguments: Sequence[str]) -> dict[str, str]:
+    """The value that vLLM gets for each of WEIGHT_FLAGS that is given, however it is spelt."""
+    values: dict[str, str] = {}
+    dotted: dict[tuple[str, str], Json] = {}
+    remaining: Iterator[str] = iter(arguments)
+    for argument in remaining:
+        if not (flag := _weight_flag(argument)):
+            continue
+        name, equals, text = argument.partition("=")
+        if not argument.startswith("--") and name[2:3] not in ("", "."):
+            # A short flag may be joined to its value, as in -qfp8.
+            values[flag] = argument[2:]
+            continue
+        text = text if equals else next(remaining, "")
+        if "." in name:
+            _set_dotted(dotted.setdefault((flag, flag_of(name)), {}), name, text)
+        else:
+            values[flag] = text
+    # vLLM gathers the dotted keys of each spelling into one JSON value, and puts that last.
+    values |= {flag: json.dumps(keys, sort_keys=True) for (flag, _), keys in dotted.items()}
+    # Dummy weights are other weights, whereas the other formats are ways to read the same ones.
+    if value_of(arguments, "--load-format") == "dummy":
+        values["--load-format"] = "dummy"
+    return {flag: values[flag] for flag in (*WEIGHT_FLAGS, "--load-format") if values.get(flag)}
+
+
+def _weight_flag(argument: str) -> str | None:
+    """A whole flag comes before a longer one that it begins, which the table's order ensures."""
+    for flag, short_forms in WEIGHT_FLAGS.items():
+        if any(_means(argument, spelling) for spelling in (flag, *short_forms)):
+            return flag
+    return None
+
+
+def _set_dotted(config: Json, name: str, text: str) -> None:
+    value = _nested(name, text)
+    _update(config, {name: text} if _is_too_deep(value) else value)
+
+
+def _nested(name: str, text: str) -> Any:
+    """What "--flag.a.b text" stands for. With a + after the name, the text is a list."""
+    value = text.split(",") if name.endswith("+") else _json_or_text(text)
+    for key in reversed(name.removesuffix("+").split(".")[1:]):
+        value = {key: value}
+    return value
+
+
+def _update(config: Json, changes: Json) -> None:
+    """As vLLM joins dotted keys: mappings merge, lists grow, and anything else is replaced."""
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(config.get(key), dict):
+            _update(config[key], value)
+        elif isinstance(value, list) and isinstance(config.get(key), list):
+            config[key] += value
+        else:
+            config[key] = value
+
+
 def split_additional_config(arguments: Sequence[str]) -> tuple[list[str], Json]:
     """Takes every --additional-config out, since a second one would replace the operator's.
 
@@ -80,10 +152,7 @@ def split_additional_config(arguments: Sequence[str]) -> tuple[list[str], Json]:
     for name, text in found:
         if text is None:
             raise ValueError(f"{name} has no value; give it a JSON object")
-        keys = name.removesuffix("+").split(".")[1:]
-        value = text.split(",") if name.endswith("+") else _json_or_text(text)
-        for key in reversed(keys):
-            value = {key: value}
+        value = _nested(name, text)
         if _is_too_deep(value):
             raise ValueError(f"{name[:60]} is nested over {_MOST_LEVELS} levels deep; flatten it")
         if not isinstance(value, dict):

@@ -183,6 +183,12 @@ def _collective_rules(connectors: list[str]) -> Iterator[Rule]:
         lambda s: s.topology.attention.sequence_parallel and s.accelerator != "ascend" and "true",
     )
     yield rule(
+        "connector.unreadyAfterSeconds",
+        "!has(self.connector.unreadyAfterSeconds)",
+        "a server never outlives its set; remove it",
+        lambda s: (seconds := s.connector.unready_after_seconds) is not None and str(seconds),
+    )
+    yield rule(
         "connector.microbatches",
         "self.connector.microbatches == 1",
         "use 1, and put --enable-dbo in engine.args",

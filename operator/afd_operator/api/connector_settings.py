@@ -77,6 +77,10 @@ class ConnectorSettings(Schema):
     mailbox on nvidia, and not with sequenceParallel."""
     failover_seconds: int = Field(600, ge=1, le=86400)
     """How long calls wait when no FFN set can answer, before the server fails them and exits."""
+    unready_after_seconds: int | None = Field(None, ge=0, le=86400)
+    """How long a server may have no link to some shard before it turns unready, so that new
+    requests go elsewhere. Those that it has go on waiting for failoverSeconds. Unset: it stays
+    ready. Not for upstream connectors."""
     options: ConnectorOptions = ConnectorOptions()
     """The connector's own tuning. What is unset, the image chooses."""
     vllm_version: VllmVersion | None = None

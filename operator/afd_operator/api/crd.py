@@ -102,6 +102,8 @@ def fields() -> Iterator[tuple[str, Json, bool]]:
 
 
 def custom_resource_definition() -> Json:
+    # The API server applies a field's default only where its parent exists.
+    unseen = _pruned(Status().model_dump(mode="json"))
     schema = {
         "description": AFDDeployment.__doc__,
         "type": "object",
@@ -111,7 +113,7 @@ def custom_resource_definition() -> Json:
             "kind": {"type": "string"},
             "metadata": {"type": "object"},
             "spec": _schema_of(Spec, "What to serve, and how."),
-            "status": _schema_of(Status, "What the operator last saw."),
+            "status": _schema_of(Status, "What the operator last saw.") | {"default": unseen},
         },
         "x-kubernetes-validations": [{"rule": r.cel, "message": r.message} for r in Metadata.rules],
     }

@@ -33,6 +33,7 @@ _DERIVED_KEYS = {
     "colocated": "spec.topology.colocate",
     "microbatches": "spec.connector.microbatches",
     "failover_seconds": "spec.connector.failoverSeconds",
+    "unready_after_seconds": "spec.connector.unreadyAfterSeconds",
     "connector_extra_config": "spec.connector.options",
     **dict.fromkeys(("host", "port", "status_port", "bind_host"), "the pods' addresses"),
     **dict.fromkeys(

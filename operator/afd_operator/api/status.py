@@ -39,8 +39,10 @@ class Paths(Schema):
 
 
 class Status(Schema):
-    observed_generation: int | None = None
-    """The generation of the spec that this describes."""
+    # Helm 4, Flux and others take a resource with no status for ready. With this default, one that
+    # the operator has not yet seen reads as behind its spec, and they wait.
+    observed_generation: int = -1
+    """The generation of the spec that this describes, or -1 until the operator has seen it."""
     selector: str | None = None
     """A label selector that matches one pod of each attention server."""
     replicas: int | None = None

@@ -40,7 +40,7 @@ def engine_command(spec: Spec, defaults: Defaults, place: Place) -> Command:
     shutdown = shutdown_times(spec, timed, spec.args(timed), user_config.get("afd", {}))
     accelerator = ACCELERATORS[spec.accelerator]
     env = {**accelerator.env, **accelerator.role_env.get(place.role, {})}
-    optional = [*_model_options(spec, place.role), *accelerator.default_args]
+    optional = [*model_options(spec, place.role), *accelerator.default_args]
     if place.role == "attention":
         optional.append(("--shutdown-timeout", str(shutdown.drain)))
     if place.serves_http and spec.topology.attention.data_parallel > 1:
@@ -87,7 +87,7 @@ def _user_settings(spec: Spec, role: Role) -> tuple[list[str], Json]:
     return args, config
 
 
-def _model_options(spec: Spec, role: Role) -> list[tuple[str, ...]]:
+def model_options(spec: Spec, role: Role) -> list[tuple[str, ...]]:
     model = spec.model
     values = {
         "--revision": model.revision,
@@ -146,6 +146,8 @@ def _afd_config(spec: Spec, defaults: Defaults, place: Place) -> Json:
     }
     if place.role == "attention":
         config |= {"host": place.ffn_host, "failover_seconds": spec.connector.failover_seconds}
+        if spec.connector.unready_after_seconds is not None:
+            config["unready_after_seconds"] = spec.connector.unready_after_seconds
         if spec.colocated:
             # It tells its own shards from other replicas' by the name of their set.
             config |= {"colocated": True, "ffn_set": place.group}

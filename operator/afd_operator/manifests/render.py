@@ -6,9 +6,10 @@ from afd_operator.manifests.autoscaler import autoscaler
 from afd_operator.manifests.budget import disruption_budget
 from afd_operator.manifests.defaults import Images
 from afd_operator.manifests.inference_pool import inference_pool
+from afd_operator.manifests.link import link_of
 from afd_operator.manifests.network_policy import network_policy
 from afd_operator.manifests.pod import GroupManifests
-from afd_operator.manifests.revision import current_revisions, link_of, needed_by
+from afd_operator.manifests.revision import current_revisions, needed_by
 from afd_operator.manifests.secret import link_secret
 from afd_operator.manifests.service import client_service, headless_services
 

@@ -7,43 +7,25 @@ restarts nothing, and a replacement pod is like the one that it replaces.
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from afd_operator.api import arguments, names
+from afd_operator.api import names
 from afd_operator.api.names import ROLES, Json, Role
 from afd_operator.api.resource import AFDDeployment
-from afd_operator.api.spec import Spec
 from afd_operator.manifests.defaults import Defaults, Images, choose_defaults
 from afd_operator.manifests.devices import claim_templates
+from afd_operator.manifests.link import first_link_of, link_of, loads_same_weights, without
 from afd_operator.manifests.metadata import child_metadata, child_name, digest
 from afd_operator.manifests.pod_template import pod_templates
 
-# Changing what these hashes cover restarts every pod of every user.
 
-
-def link_of(resource: AFDDeployment) -> str:
-    """A hash of all that may decide whether an attention server and an FFN set fit each other."""
-    spec = resource.spec
-    return digest(
-        [
-            resource.metadata.uid,
-            resource.metadata.annotations.get(names.RESTART_ANNOTATION),
-            spec.accelerator,
-            _without(spec.model.written(), "servedName", "tokenSecret"),
-            spec.topology.ffn.written(),
-            _without(spec.connector.written(), "failoverSeconds"),
-            _without(spec.engine.written(), "resources", "device", "podTemplate"),
-            *filter(None, [spec.scheduling.topology_key, _model_flags(spec), spec.colocated]),
-        ]
-    )
-
-
-def revision_name(resource: AFDDeployment, role: Role) -> str:
+def revision_name(resource: AFDDeployment, role: Role, link: str | None = None) -> str:
+    """Changing what this hash covers restarts every pod of every user."""
     spec = resource.spec
     role = "attention" if spec.has_own_sets else role
-    written = [link_of(resource), *(layer.written() for layer in spec.layers(role))]
+    written = [link or link_of(resource), *(layer.written() for layer in spec.layers(role))]
     if role == "attention":
         written += [spec.model.written(), spec.connector.written(), spec.shape(role).written()]
     else:
-        written.append(_without(spec.model.written(), "servedName"))
+        written.append(without(spec.model.written(), "servedName"))
     if spec.has_own_sets:
         written.append(spec.ffn.written())
     written += filter(None, [spec.scheduling.written()])
@@ -57,7 +39,7 @@ def current_revisions(
 
     A fixed group, like a colocated pod, has one revision for both roles.
     """
-    link = link_of(resource)
+    link = _choose_link(resource, existing)
     defaults = choose_defaults(resource.spec, images)
     for other in existing.values():
         # A role that is edited alone must still fit the other, whatever today's defaults are.
@@ -67,7 +49,7 @@ def current_revisions(
     number = 1 + max((other["revision"] for other in existing.values()), default=0)
     revisions: dict[Role, Json] = {}
     for roles in [ROLES] if resource.spec.has_own_sets else [(role,) for role in ROLES]:
-        found = existing.get(revision_name(resource, roles[0]))
+        found = existing.get(revision_name(resource, roles[0], link))
         revisions |= dict.fromkeys(
             roles, found or _revision(resource, roles, link, defaults, number)
         )
@@ -77,6 +59,33 @@ def current_revisions(
 def needed_by(revision: Json) -> list[Json]:
     """The objects that its pods refer to."""
     return list(revision["data"].get("claimTemplates", []))
+
+
+def _choose_link(resource: AFDDeployment, existing: Mapping[str, Json]) -> str:
+    """`link_of`, unless revisions of the first release are in the way.
+
+    That release overlooked some spellings of the flags that choose the weights. So its revisions
+    may fit this spec under another link, which then stays. Or they may have this spec's link and
+    load other weights, and then the spec takes a spare one.
+    """
+    link, first = link_of(resource), first_link_of(resource)
+    spare = digest([link])
+    for candidate in (link, first, spare):
+        if all(revision_name(resource, role, candidate) in existing for role in ROLES):
+            return candidate
+    if resource.spec.has_own_sets:
+        # Any edit replaces a server together with its set, so there is no revision to keep.
+        return link
+
+    def stored_under(candidate: str) -> list[Json]:
+        labelled = ((r["metadata"]["labels"].get(names.LINK_LABEL), r) for r in existing.values())
+        return [revision for label, revision in labelled if label == candidate]
+
+    for candidate in (link, first):
+        stored = stored_under(candidate)
+        if stored and all(loads_same_weights(resource.spec, each) for each in stored):
+            return candidate
+    return spare if stored_under(link) or stored_under(spare) else link
 
 
 def _revision(
@@ -100,21 +109,7 @@ def _revision(
     return {
         "apiVersion": "apps/v1",
         "kind": "ControllerRevision",
-        "metadata": child_metadata(resource.metadata, revision_name(resource, role), labels),
+        "metadata": child_metadata(resource.metadata, revision_name(resource, role, link), labels),
         "revision": number,
         "data": data,
     }
-
-
-def _model_flags(spec: Spec) -> list[list[str]]:
-    """Those of a role's own arguments that make it serve other weights."""
-    return [
-        [role, flag, value]
-        for role in ROLES
-        for flag in ("--revision", "--dtype", "--quantization", "--hf-overrides")
-        if (value := arguments.value_of(getattr(spec, role).args, flag))
-    ]
-
-
-def _without(fields: Json, *keys: str) -> Json:
-    return {key: value for key, value in fields.items() if key not in keys}
