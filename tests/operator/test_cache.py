@@ -71,3 +71,16 @@ def test_pods_of_a_deleted_resource_of_the_same_name_are_not_ours():
     cache.put(POD, pod(1, "old", owner="forerunner"))
     cache.put(POD, pod(2))
     assert cache.owned(POD, OWNER) == [pod(2)]
+
+
+@pytest.mark.parametrize("version", [6, 30], ids=["behind", "caught up"])
+def test_a_list_from_a_restored_etcd_overrules_all_that_was_known(version):
+    cache = Cache(lambda key: None)
+    cache.put(POD, pod(20, "edited"))
+    cache.put(POD, pod(21, "never made"))
+    cache.remove(POD, pod(22, "back again"))
+    restored = [pod(4, "edited"), pod(5, "back again")]
+    cache.replace(POD, None, restored, version, cache.newest_version(POD, None))
+    assert cache.owned(POD, OWNER) == restored
+    cache.put(POD, made := pod(version + 1, "made since"))
+    assert made in cache.owned(POD, OWNER)

@@ -1,5 +1,6 @@
 """`afd operator` as a process on a real control plane, and what a user would do to it."""
 
+import base64
 import contextlib
 import json
 import os
@@ -65,6 +66,13 @@ class Plane(ControlPlane):
             error.add_note(error.read().decode())
             raise
 
+    def put_in_etcd(self, key, value):
+        """Past the API server, which would give an object a new UID."""
+        pair = {"key": key, "value": value}
+        body = {name: base64.b64encode(text.encode()).decode() for name, text in pair.items()}
+        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        direct.open(f"{self.etcd}/v3/kv/put", json.dumps(body).encode(), timeout=60).close()
+
 
 @contextlib.contextmanager
 def control_plane_with_crd(plane_class=Plane):
@@ -108,17 +116,20 @@ class Operator:
         self.kill()
 
     def start(self, image="example.com/cuda:1"):
+        self.launch(image)
+        try:
+            until("the operator to be healthy", lambda: self.fetch("/healthz") == "ok\n", 60)
+        except BaseException:
+            self.kill()
+            raise
+
+    def launch(self, image="example.com/cuda:1"):
         command = [sys.executable, "-m", "afd_operator", "operator", f"--namespace={NAMESPACE}"]
         command += [f"--health-port={self._port}", "--health-host=127.0.0.1"]
         command += [f"--image=nvidia={image}", f"--identity={self._identity}"]
         env = os.environ | {"KUBECONFIG": str(self.kubeconfig), "no_proxy": "127.0.0.1"}
         with self.log.open("a") as log:
             self.process = subprocess.Popen(command, env=env, stdout=log, stderr=log)
-        try:
-            until("the operator to be healthy", lambda: self.fetch("/healthz") == "ok\n", 60)
-        except BaseException:
-            self.kill()
-            raise
 
     def kill(self):
         self.process.kill()
@@ -127,9 +138,12 @@ class Operator:
     def fetch(self, path):
         assert self.process.poll() is None, self.log.read_text()
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with contextlib.suppress(OSError):
+        try:
             return direct.open(f"http://127.0.0.1:{self._port}{path}", timeout=5).read().decode()
-        return None
+        except urllib.error.HTTPError as error:
+            return error.read().decode()
+        except OSError:
+            return None
 
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.fetch("/metrics"))
