@@ -230,7 +230,12 @@ def test_a_pod_whose_labels_are_edited_is_deleted_and_replaced(api, deployment):
         return {pod["metadata"]["name"] for pod in api.call("GET", f"{CORE}/pods")["items"]}
 
     deployment.serve()
-    for label, value in (("role", None), ("pod-index", "1"), ("deployment", None)):
+    for label, value in (
+        ("role", None),
+        ("pod-index", "1"),
+        ("group", "A_b"),
+        ("deployment", None),
+    ):
         [ffn] = deployment.pods("ffn")
         deployment.on_pod("PATCH", ffn, body={"metadata": {"labels": {LABEL + label: value}}})
         until(f"the pod with an edited {label} to go", lambda ffn=ffn: ffn not in existing())
@@ -264,6 +269,8 @@ def test_a_pod_that_cannot_be_deleted_holds_up_no_replacement(api, deployment):
         deployment.set_status(deployment.expect(1, 3, without={server}).keys() - {stuck})
         deployment.condition("Available", "CanAnswer")
         assert len(created) == 2
+    # Any edit brings a pass sooner than the next retry would.
+    deployment.edit(rollout={"maxSurge": 2})
     assert healthy in deployment.expect(1, 2, without={stuck})
 
 

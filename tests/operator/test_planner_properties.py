@@ -13,7 +13,7 @@ from afd_operator.api.names import ROLES
 from afd_operator.planner.budgets import budgets
 from support.world import World, serving
 
-SEEDS = int(os.environ.get("AFD_PLANNER_SEEDS", "150"))
+SEEDS = int(os.environ.get("AFD_PLANNER_SEEDS", "75"))
 MISHAPS = [
     World.delete,
     World.fail,

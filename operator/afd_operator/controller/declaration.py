@@ -6,7 +6,7 @@ from afd_operator.api.resource import AFDDeployment
 from afd_operator.api.schema import InvalidResource
 from afd_operator.api.spec import Rollout, Spec
 from afd_operator.api.topology import Topology
-from afd_operator.controller.executor import Executor, together
+from afd_operator.controller.executor import Executor, Failure, together
 from afd_operator.kube.kinds import REVISION
 from afd_operator.manifests.defaults import Images
 from afd_operator.manifests.revision import current_revisions
@@ -100,7 +100,7 @@ class Declaration:
         for each in new if generation else ():
             each["metadata"]["labels"][names.SECRET_GENERATION_LABEL] = str(generation)
         stored = await together(self._executor.create(REVISION, each) for each in new)
-        if any(isinstance(each, Exception) for each in stored):
+        if any(isinstance(each, Failure) for each in stored):
             return None
         self.revisions |= wanted
         return {role: revision["metadata"]["name"] for role, revision in current.items()}

@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Iterable
 from http import HTTPStatus
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from afd_operator.api.names import Json
 from afd_operator.api.resource import Metadata
@@ -21,6 +21,12 @@ _GONE = (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT)
 _MESSAGE_LENGTH = 1024
 # Each group may have an object of some kind. Once a few have failed, so would all the others.
 _MOST_FAILURES_OF_A_KIND = 4
+
+
+class Failure(NamedTuple):
+    # None if the API server did not say no, so that the write may have taken effect.
+    status: int | None
+    message: str
 
 
 class Executor:
@@ -40,7 +46,7 @@ class Executor:
         self.unanswered: Unanswered | None = None
         self._failures = Counter[Kind]()
 
-    async def create(self, kind: Kind, body: Json) -> Json | Refused | Unanswered:
+    async def create(self, kind: Kind, body: Json) -> Json | Failure:
         """Returns the object as it was stored, or else the failure, which it has noted."""
         try:
             self._cache.put(kind, stored := await self._client.create(kind, body))
@@ -48,7 +54,7 @@ class Executor:
             self.note_failed_creation(kind, body, error)
             if isinstance(error, Unanswered):
                 self.unanswered = error
-            return error
+            return Failure(_status(error), str(error))
         return stored
 
     async def delete(self, kind: Kind, body: Json, grace: int | None = None) -> bool:

@@ -7,7 +7,7 @@ from http import HTTPStatus
 
 from afd_operator.api import names
 from afd_operator.api.names import Json
-from afd_operator.controller.executor import Executor, together
+from afd_operator.controller.executor import Executor, Failure, together
 from afd_operator.kube.cache import is_owned
 from afd_operator.kube.client import Client, Refused, Unanswered
 from afd_operator.kube.kinds import POD
@@ -93,9 +93,8 @@ class PodWriter:
 
     async def _create(self, revision: str, pod: Json) -> bool:
         stored = await self._executor.create(POD, pod)
-        if isinstance(stored, Exception):
-            is_forbidden = isinstance(stored, Refused) and stored.status == HTTPStatus.FORBIDDEN
-            if is_forbidden and "exceeded quota" in str(stored):
+        if isinstance(stored, Failure):
+            if stored.status == HTTPStatus.FORBIDDEN and "exceeded quota" in stored.message:
                 self.over_quota.add(revision)
             return False
         sent, metadata = pod["metadata"], stored["metadata"]

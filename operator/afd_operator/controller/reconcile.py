@@ -9,11 +9,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from afd_operator.api import names
-from afd_operator.api.names import ROLES, Json
+from afd_operator.api.names import Json
 from afd_operator.controller import kueue
 from afd_operator.controller.companions import companions_of_pods, spent_requests
 from afd_operator.controller.crash_logs import CrashLogs
+from afd_operator.controller.creations import objects_for
 from afd_operator.controller.declaration import Declaration
 from afd_operator.controller.events import Events
 from afd_operator.controller.executor import Executor
@@ -30,10 +30,7 @@ from afd_operator.kube.kinds import POD, PROVISIONING_REQUEST, REVISION, WORKLOA
 from afd_operator.manifests.defaults import Images
 from afd_operator.manifests.gang import scheduling_of
 from afd_operator.manifests.metadata import GROUP_ID_LENGTH
-from afd_operator.manifests.pod import GroupManifests
 from afd_operator.manifests.render import declared_objects
-from afd_operator.manifests.revision import needed_by
-from afd_operator.manifests.secret import generation_of
 from afd_operator.planner.failures import vanishing
 from afd_operator.planner.goal import Goal
 from afd_operator.planner.plan import plan, revisions_in_use
@@ -42,12 +39,10 @@ from afd_operator.planner.recent import Journal
 from afd_operator.planner.refusals import creations_despite
 from afd_operator.planner.status import deadline_of, status_of
 from afd_operator.planner.steps import Creation, Plan
-from afd_operator.planner.troubles import CONFIG_ERROR, Trouble
+from afd_operator.planner.troubles import Trouble
 
 # Kubernetes' own alphabet for generated names. It cannot spell words.
 _ID_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
-# So that one huge resource takes turns with the others, and notices when its spec changes.
-_MOST_CREATIONS = 200
 
 
 @dataclass(frozen=True)
@@ -115,16 +110,14 @@ class Reconciliation:
         obstacles = worth_telling(filter(None, troubles))
         pods = await self._informed(self._pods())
         status = status_of(self._resource, goal, pods, as_one(obstacles), time.time())
-        try:
-            await report(executor, status, obstacles)
-        finally:
-            if executor.unanswered:
-                # This has the controller list the pods before it plans for them again.
-                raise executor.unanswered
+        reported = await report(executor, status, obstacles)
+        if executor.unanswered:
+            # This has the controller list the pods before it plans for them again.
+            raise executor.unanswered
         if goal and (deadline := deadline_of(status, goal)) and deadline > time.time():
             wakes.append(deadline)
-        again = bool(executor.obstacles or self._writer.took_back or self._journal.missing)
-        return Outcome(again, min(filter(None, wakes), default=None))
+        unfinished = executor.obstacles or self._writer.took_back or self._journal.missing
+        return Outcome(bool(unfinished) or not reported, min(filter(None, wakes), default=None))
 
     async def _act_on_pods(self, goal: Goal) -> tuple[Goal, Plan, bool]:
         """Returns the goal that it pursued, its plan, and whether any pod was created."""
@@ -137,12 +130,12 @@ class Reconciliation:
             pods.append(Pod.stray_of(body))
 
         goal, step = self._plan(goal, pods)
-        if renewed := await self._after_a_lost_secret(goal, step, pods):
+        secret = LinkSecret(self._around.client, self._executor, self._declaration)
+        if renewed := await secret.goal_if_lost(goal, step.creations, pods):
             goal, step = self._plan(renewed, pods)
         refused = await self._writer.delete(step.deletions, bodies)
-        creations = await self._with_secret(
-            goal, creations_despite(refused, step, goal, pods), pods
-        )
+        creations = creations_despite(refused, step, goal, pods)
+        creations = await secret.provide(goal, creations, pods)
         created = await self._create(creations)
         is_held_back = bool(step.held_back) or len(creations) < len(step.creations)
         self._journal.note_pass(self._writer.over_quota, held_back=is_held_back, now=time.time())
@@ -158,62 +151,10 @@ class Reconciliation:
         bodies = self._cache.owned(POD, self._resource)
         return [pod for body in bodies if (pod := Pod.of(body, cordons, known))]
 
-    async def _after_a_lost_secret(
-        self, goal: Goal, step: Plan, pods: Sequence[Pod]
-    ) -> Goal | None:
-        """The goal with a new Secret, if the one that running pods have read is gone.
-
-        Asking takes a request, so it waits until a pod needs the Secret.
-        """
-        holders = [pod for pod in _secret_users(goal, pods) if pod.stops_at is None]
-        is_needed = any(not each.revision.upstream for each in step.creations) or any(
-            pod.trouble and pod.trouble.reason == CONFIG_ERROR for pod in holders
-        )
-        generation, declaration = self._generation(goal), self._declaration
-        is_pinned = goal.current["attention"].name in declaration.wanted
-        secret = LinkSecret(self._around.client, self._executor, generation)
-        if not (holders and is_needed and is_pinned and await secret.is_lost()):
-            return None
-        renewed = await declaration.goal(generation + 1)
-        if renewed and self._generation(renewed) > generation:
-            message = f"Secret {secret.name} was deleted, so all pods move to a new one"
-            self._executor.emit("LinkSecretLost", message, warning=True)
-        return renewed
-
-    async def _with_secret(
-        self, goal: Goal, creations: list[Creation], pods: Sequence[Pod]
-    ) -> list[Creation]:
-        """Creates the Secret unless running pods have read it. Returns what can then be created."""
-        users, upstream = _secret_users(goal, pods), [c for c in creations if c.revision.upstream]
-        if len(upstream) == len(creations) or any(pod.stops_at is None for pod in users):
-            return creations
-        secret = LinkSecret(self._around.client, self._executor, self._generation(goal))
-        return creations if await secret.provide(required=not users) else upstream
-
-    def _generation(self, goal: Goal) -> int:
-        return generation_of(self._declaration.revisions[goal.current["attention"].name])
-
     async def _create(self, creations: Sequence[Creation]) -> bool:
-        # Under a quota the first to ask is served, and one set and one server are what it takes to
-        # answer. The set also takes longest to load.
-        firsts = (next((c for c in creations if c.revision.role == r), None) for r in ROLES[::-1])
-        ordered = [*filter(None, firsts)]
-        waves: list[list[Json]] = [[] for _ in range(len(ordered) + 1)]
-        ordered += sorted(
-            (each for each in creations if each not in ordered),
-            key=lambda each: each.revision.role != "ffn",
+        companions, waves = objects_for(
+            creations, self._executor.owner, self._declaration.revisions
         )
-        companions: list[Json] = []
-        for position, each in enumerate(ordered):
-            if sum(map(len, waves)) >= _MOST_CREATIONS:
-                break
-            revision = self._declaration.revisions[each.revision.name]
-            group = GroupManifests(self._executor.owner, revision, each.group)
-            marks = _setback_annotations(each), _move_labels(each)
-            wave = waves[min(position, len(waves) - 1)]
-            wave += (group.pod(index, each.suffix, *marks) for index in each.indexes)
-            companions += needed_by(revision)
-            companions += group.for_schedulers(waiting=() if each.suffix else each.indexes)
         # The pods are made even if these are refused: node autoscalers see only pending pods.
         await self._executor.ensure(companions)
         return await self._writer.create(waves)
@@ -256,26 +197,8 @@ class Reconciliation:
         return [*map(informed, pods)]
 
 
-def _secret_users(goal: Goal, pods: Sequence[Pod]) -> list[Pod]:
-    """The goal holds only the revisions that use its own Secret, or none."""
-    return [pod for pod in pods if pod.revision in goal.revisions and not pod.upstream]
-
-
 def _targets(pods: Sequence[Pod]) -> list[Target]:
     return [Target(pod.uid, pod.address) for pod in pods if pod.address]
-
-
-def _setback_annotations(creation: Creation) -> dict[str, str]:
-    if not (setback := creation.setback):
-        return {}
-    return {
-        names.FAILURES_ANNOTATION: str(setback.failures),
-        names.LAST_FAILURE_ANNOTATION: ": ".join(setback.cause.told),
-    }
-
-
-def _move_labels(creation: Creation) -> dict[str, str]:
-    return {names.REPLACES_LABEL: creation.replaces} if creation.replaces else {}
 
 
 def _new_id() -> str:

@@ -31,10 +31,11 @@ def as_one(obstacles: Sequence[Trouble]) -> Trouble | None:
     return Trouble(obstacles[0].reason, message) if obstacles else None
 
 
-async def report(executor: Executor, status: Json, obstacles: Sequence[Trouble]) -> None:
+async def report(executor: Executor, status: Json, obstacles: Sequence[Trouble]) -> bool:
+    """Returns whether the resource now has this status."""
     before = executor.resource.get("status", {})
     if status == before:
-        return
+        return True
     # A merge patch removes only what it sets to null.
     patch = dict.fromkeys(before) | status
     if fallback := status.get("fallbackRevisions"):
@@ -45,7 +46,7 @@ async def report(executor: Executor, status: Json, obstacles: Sequence[Trouble])
         # A resource that has been deleted, or deleted and made again, has nobody to tell.
         if getattr(error, "status", None) not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
             executor.emit("PatchRefused", f"cannot write the status: {error}", warning=True)
-        raise
+        return False
 
     old, new = ({c["type"]: c for c in s.get("conditions", [])} for s in (before, status))
     for each in obstacles:
@@ -56,3 +57,4 @@ async def report(executor: Executor, status: Json, obstacles: Sequence[Trouble])
         if now["status"] == "True" and was.get("reason") != now["reason"]:
             reason = now["reason"] if kind == "Degraded" else kind
             executor.emit(reason, now["message"], warning=kind == "Degraded")
+    return True

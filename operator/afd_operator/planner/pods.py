@@ -28,6 +28,7 @@ from afd_operator.planner.troubles import (
 _OVERDUE_SECONDS = 30
 # The schema allows this many pods in a fixed group.
 _LARGEST_GROUP = 2048
+_NAME_PART = re.compile("[a-z0-9]{1,16}")
 
 
 class Cordon(NamedTuple):
@@ -194,8 +195,10 @@ class Pod:
 def _place(labels: Json, annotations: Json, revisions: Mapping[str, Revision]) -> _Place | None:
     role = next((each for each in names.ROLES if each == labels.get(names.ROLE_LABEL)), None)
     index = _number(labels.get(names.POD_INDEX_LABEL))
-    named = (names.GROUP_LABEL, names.REVISION_LABEL, names.LINK_LABEL)
-    if role is None or index is None or not all(map(labels.get, named)):
+    # These two become parts of the names of pods and Services.
+    parts = (labels.get(key) or "" for key in (names.GROUP_LABEL, names.LINK_LABEL))
+    is_named = labels.get(names.REVISION_LABEL) and all(map(_NAME_PART.fullmatch, parts))
+    if role is None or index is None or not is_named:
         return None
     if revision := revisions.get(labels[names.REVISION_LABEL]):
         members = revision.members(role)
