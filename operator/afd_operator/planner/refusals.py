@@ -34,15 +34,19 @@ def creations_despite(
     room.subtract(group.role for group in kept + serving)
     crowded, existing = {group.role for group in serving}, {group.id for group in kept}
     have_sets = {group.link for group in kept + serving if group.role == "ffn"}
-    allowed = []
-    for creation in plan.creations:
-        role, link = creation.revision.role, creation.revision.link
-        # A link's servers are of no use without its first set, whatever holds that set's place.
-        is_first_set = role == "ffn" and link not in have_sets
-        if creation.group in existing or role not in crowded:
-            allowed.append(creation)
-        elif room[role] > 0 or is_first_set:
-            allowed.append(creation)
+    new = [creation for creation in plan.creations if creation.group not in existing]
+    # A link's servers are of no use without its first set, whatever holds that set's place.
+    first_sets = {
+        creation.revision.link: creation.group
+        for creation in reversed(new)
+        if creation.revision.role == "ffn" and creation.revision.link not in have_sets
+    }
+    room["ffn"] -= len(first_sets)
+    too_many = set()
+    for creation in new:
+        role = creation.revision.role
+        if role in crowded and creation.group not in first_sets.values():
             room[role] -= 1
-            have_sets |= {link} if is_first_set else set()
-    return allowed
+            if room[role] < 0:
+                too_many.add(creation.group)
+    return [creation for creation in plan.creations if creation.group not in too_many]
