@@ -163,7 +163,7 @@ async def by_operator(count, *, thorough=False):
                 pod["metadata"]["name"] for pod in plane.call("GET", POD.path(NAMESPACE))["items"]
             ]
             assert len(pods) == count * PODS_EACH
-            assert all("status" in each for each in plane.call("GET", path)["items"])
+            assert all("conditions" in each["status"] for each in plane.call("GET", path)["items"])
             if thorough:
                 delays = [await made.seconds_to_replace(pod) for pod in pods[::9][:REPLACEMENTS]]
                 found["replacement p95"] = statistics.quantiles(delays, n=20)[-1]

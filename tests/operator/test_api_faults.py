@@ -52,10 +52,18 @@ def shared_operator(api, shared_proxy, tmp_path_factory):
 
 @pytest.fixture
 def operator(shared_operator, proxy):
-    """One that died in an earlier test must not fail the next."""
-    if shared_operator.process.poll() is not None:
+    """One that an earlier test has killed or stalled must not fail the next."""
+
+    def is_watching():
+        return proxy.is_watching("/pods") and proxy.is_watching("/afddeployments")
+
+    try:
+        until("the watches", is_watching, 5)
+    except AssertionError:
+        shared_operator.kill()
+        shared_operator.log.write_text("")
         shared_operator.start()
-    until("the watches", lambda: proxy.is_watching("/pods") and proxy.is_watching("afddeployments"))
+        until("the watches", is_watching)
     return shared_operator
 
 

@@ -95,7 +95,8 @@ def test_the_short_forms_that_vllm_takes_are_refused_too(parser, words):
 
 def test_exactly_the_weight_flags_are_read_in_each_of_their_spellings(parser):
     actions = parser._option_string_actions
-    read = {word: flag for word in actions for flag in weight_settings([word, "value"])}
+    allowed = (word for word in actions if not advice_against(word))
+    read = {word: flag for word in allowed for flag in weight_settings([word, "value"])}
     assert read == {word: flag for flag in WEIGHT_FLAGS for word in actions[flag].option_strings}
 
 

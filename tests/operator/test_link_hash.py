@@ -8,6 +8,7 @@ import pytest
 from afd_operator.api.resource import AFDDeployment
 from afd_operator.manifests.defaults import Images
 from afd_operator.manifests.revision import current_revisions
+from afd_runtime.config import AFDConfig
 
 IMAGES = Images({"nvidia": "image"})
 RELEASED_FLAGS = ["-q", "fp8", "--hf-overrides.a=1", "--hf-overrides.b=2"]
@@ -108,7 +109,7 @@ def test_released_revisions_with_the_same_weights_keep_their_link():
     assert new["ffn"] in stored.values()
 
 
-@pytest.mark.parametrize("seconds", [0, 30])
+@pytest.mark.parametrize("seconds", [0, 86400])
 def test_unready_after_seconds_replaces_only_servers(document, seconds):
     specs = document(), document(connector={"unreadyAfterSeconds": seconds})
     old, new = (current_revisions(AFDDeployment.parse(each), IMAGES, {}) for each in specs)
@@ -116,4 +117,4 @@ def test_unready_after_seconds_replaces_only_servers(document, seconds):
     assert link(new) == link(old)
     assert new["attention"]["metadata"]["name"] != old["attention"]["metadata"]["name"]
     config = new["attention"]["data"]["pods"][0]["spec"]["containers"][0]["args"][-1]
-    assert json.loads(config)["afd"]["unready_after_seconds"] == seconds
+    assert AFDConfig.find(json.loads(config)).unready_after_seconds == seconds
