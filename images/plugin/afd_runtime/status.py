@@ -1,4 +1,4 @@
-"""A pod's /healthz, /readyz, /metrics and /paths.
+"""A pod's /healthz, /readyz, /metrics, /paths and /use.
 
 A pod holds several rank processes and one status port. Each rank reports on a local socket, and
 the first to start also serves HTTP for all of them.
@@ -32,6 +32,8 @@ class Health(msgspec.Struct):
 
     not_alive: str | None = None
     not_ready: str | None = None
+    unused_seconds: float | None = None
+    """For how long a shard has waited for a server to use it, if it still does."""
 
 
 class LinkPath(msgspec.Struct):
@@ -184,7 +186,9 @@ class _Handler(BaseHTTPRequestHandler):
         status, body = self._answer(path)
         try:
             self.send_response(status)
-            self.send_header("Content-Type", "application/json" if path == "/paths" else _TEXT)
+            self.send_header(
+                "Content-Type", "application/json" if path in ("/paths", "/use") else _TEXT
+            )
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
@@ -192,8 +196,8 @@ class _Handler(BaseHTTPRequestHandler):
             return  # The prober gave up.
 
     def _answer(self, path: str) -> tuple[HTTPStatus, bytes]:
-        if path not in ("/healthz", "/readyz", "/metrics", "/paths"):
-            return HTTPStatus.NOT_FOUND, b"try /healthz, /readyz, /metrics or /paths\n"
+        if path not in ("/healthz", "/readyz", "/metrics", "/paths", "/use"):
+            return HTTPStatus.NOT_FOUND, b"try /healthz, /readyz, /metrics, /paths or /use\n"
         reports = [_ask(address) for address in self.server.addresses]
         if path == "/metrics":
             registry = CollectorRegistry()
@@ -202,6 +206,10 @@ class _Handler(BaseHTTPRequestHandler):
         if path == "/paths":
             links = [link for report in reports for link in report.links]
             return HTTPStatus.OK, msgspec.json.encode({"links": links})
+        if path == "/use":
+            waits = (report.health.unused_seconds for report in reports)
+            longest = max((seconds for seconds in waits if seconds is not None), default=None)
+            return HTTPStatus.OK, msgspec.json.encode({"unused_seconds": longest})
         reasons = [report.health.not_alive for report in reports]
         if path == "/readyz":
             reasons += [report.health.not_ready for report in reports]

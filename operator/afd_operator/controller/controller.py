@@ -16,6 +16,7 @@ from afd_operator.controller.nodes import Cordons
 from afd_operator.controller.paths import PATHS
 from afd_operator.controller.poller import Poller
 from afd_operator.controller.reconcile import Outcome, Reconciliation, Surroundings
+from afd_operator.controller.successors import USE
 from afd_operator.kube.cache import Cache, Key, slim
 from afd_operator.kube.client import Client, Refused, Unanswered
 from afd_operator.kube.kinds import NODE, OPTIONAL, POD, REQUIRED, Kind
@@ -49,9 +50,9 @@ class Controller:
         self._queue: WorkQueue[Key] = WorkQueue()
         self._cache = Cache(changed=self._queue.add)
         handshakes, paths = Poller(HANDSHAKE, self._queue.add), Poller(PATHS, self._queue.add)
-        cordons = Cordons(self._node_changed)
+        uses, cordons = Poller(USE, self._queue.add), Cordons(self._node_changed)
         self._around = Surroundings(
-            client, self._cache, Events(client), cordons, handshakes, paths, images
+            client, self._cache, Events(client), cordons, handshakes, paths, uses, images
         )
         self._list_wanted = asyncio.Event()
         self.listed = asyncio.Event()
@@ -98,8 +99,8 @@ class Controller:
             tasks.create_task(self._list_forever())
             tasks.create_task(self._resync_forever())
             tasks.create_task(self._around.events.post_forever(lambda: self._queue.waiting > 0))
-            tasks.create_task(self._around.handshakes.ask_forever())
-            tasks.create_task(self._around.paths.ask_forever())
+            for poller in self._around.pollers:
+                tasks.create_task(poller.ask_forever())
             for _ in range(_WORKERS):
                 tasks.create_task(self._work_forever())
 
@@ -241,8 +242,8 @@ class Controller:
         self._gave_way.discard(key)
         # Deletion is the garbage collector's work, by owner references.
         if resource is None or "deletionTimestamp" in resource["metadata"]:
-            self._around.handshakes.follow(key, ())
-            self._around.paths.follow(key, ())
+            for poller in self._around.pollers:
+                poller.follow(key, ())
             self._around.notes.pop(key, None)
             pods = self._cache.labelled(POD, key)
             for obstacle in await kueue.release_ended_groups(self._client, key.namespace, pods):

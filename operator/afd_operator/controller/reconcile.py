@@ -8,6 +8,7 @@ import random
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from afd_operator.api.names import Json
 from afd_operator.controller import kueue
@@ -24,6 +25,7 @@ from afd_operator.controller.paths import link_holders
 from afd_operator.controller.pod_writer import PodWriter
 from afd_operator.controller.poller import Poller, Target
 from afd_operator.controller.reporting import as_one, report, worth_telling
+from afd_operator.controller.successors import Unused, held_back, successors
 from afd_operator.kube.cache import Cache, Key
 from afd_operator.kube.client import Client
 from afd_operator.kube.kinds import POD, PROVISIONING_REQUEST, REVISION, WORKLOAD
@@ -62,8 +64,13 @@ class Surroundings:
     cordons: Cordons
     handshakes: Poller[Trouble]
     paths: Poller[LinkPaths]
+    uses: Poller[Unused]
     images: Images
     notes: dict[Key, Notes] = field(default_factory=dict)
+
+    @property
+    def pollers(self) -> tuple[Poller[Any], ...]:
+        return self.handshakes, self.paths, self.uses
 
 
 @dataclass(frozen=True)
@@ -186,8 +193,11 @@ class Reconciliation:
         pods = await self._crash_logs.explain(pods)
         refusals = self._around.handshakes.follow(self._key, _targets(suspects(pods)))
         paths = self._around.paths.follow(self._key, _targets(link_holders(pods)))
+        uses = self._around.uses.follow(self._key, _targets(successors(pods)))
 
         def informed(pod: Pod) -> Pod:
+            if use := uses.get(pod.uid):
+                return held_back(pod, use)
             if refusal := refusals.get(pod.uid):
                 return dataclasses.replace(pod, trouble=refusal.answer)
             if answer := paths.get(pod.uid):

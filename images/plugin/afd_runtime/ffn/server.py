@@ -60,6 +60,7 @@ class ShardServer:
         return Health(
             not_alive="the shard is stuck in a batch" if self._hung() else None,
             not_ready=self._listener.not_ready(),
+            unused_seconds=self._listener.unused_seconds(),
         )
 
     def run(self) -> None:

@@ -31,6 +31,7 @@ _ADVICE = {
     ),
     ("Crashed",): f"Read the whole log: {_LOGS}, with --previous if it has restarted.",
     ("ModelNotFound",): "Correct spec.model.name, or copy the checkpoint into spec.model.volume.",
+    ("SetNotReached",): "Let the servers reach the pod's ports 7100 and up, or delete the pod.",
     ("PodsVanish",): "See what deletes or edits them: kubectl get events -n {namespace}",
     ("Evicted",): "Raise resources.requests. With no spec.model.volume, downloads fill the disk.",
     ("HandshakeRefused",): (

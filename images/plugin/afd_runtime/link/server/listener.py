@@ -68,6 +68,9 @@ class Listener:
         self._status()
         return self._readiness.not_ready(time.perf_counter())
 
+    def unused_seconds(self) -> float | None:
+        return self._readiness.unused_seconds(time.perf_counter())
+
     def open(self) -> None:
         self._readiness.opened_at = time.perf_counter()
         spawn_vital("listener", self._accept_forever)

@@ -49,6 +49,12 @@ class Readiness:
         if self.use == "none" and seconds > IDLE_LINK_SECONDS:
             self.use = "idle"
 
+    def unused_seconds(self, now: float) -> float | None:
+        has_only_older_watchers = self.watchers and not self.trying_watchers
+        if self.use != "none" or has_only_older_watchers:
+            return None
+        return max(now - self.opened_at, 0)
+
     def not_ready(self, now: float) -> str | None:
         if self.watchers and self.use != "none":
             return None

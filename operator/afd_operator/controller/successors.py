@@ -1,0 +1,64 @@
+"""Keeps a new FFN pod from counting as ready until a server has used it.
+
+A shard that servers dial stays unready by itself until then. But one that no server dials cannot
+tell whether there are none, or whether none can reach it, and so it turns ready. The operator knows
+which it is. It asks only the pods whose readiness would end a set that works.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from http import HTTPStatus
+from typing import Literal
+
+from pydantic import BaseModel
+
+from afd_operator.controller.poller import Inquiry, Question
+from afd_operator.planner.pods import Pod
+from afd_operator.planner.troubles import Trouble
+
+# Far more than a new pod's address takes to appear in DNS.
+_PATIENCE_SECONDS = 60
+
+Unused = Literal["so far", "for long"]
+
+
+class _Answer(BaseModel):
+    unused_seconds: float | None
+
+
+def _unused(status: int, body: bytes) -> Unused | None:
+    if status == HTTPStatus.NOT_FOUND:
+        # The image is older than this route.
+        return None
+    seconds = _Answer.model_validate_json(body).unused_seconds
+    if seconds is None:
+        return None
+    return "for long" if seconds > _PATIENCE_SECONDS else "so far"
+
+
+USE = Question("/use", period_seconds=2, most_bytes=200, read=_unused)
+
+
+def successors(pods: Sequence[Pod]) -> list[Pod]:
+    """The ready FFN pods that could take over from an older one, whose servers are ready too."""
+    serving = [pod for pod in pods if pod.ready and pod.stops_at is None and not pod.fixed]
+    with_servers = {pod.link for pod in serving if pod.role == "attention"}
+    shards = [pod for pod in serving if pod.role == "ffn" and pod.link in with_servers]
+    # One pod of each kind is enough to compare with, however many sets there are.
+    newest_first = sorted(shards, key=lambda pod: -pod.created)
+    oldest = {(pod.revision, pod.displaced): pod for pod in newest_first}
+    return [pod for pod in shards if any(_may_replace(pod, other) for other in oldest.values())]
+
+
+def _may_replace(pod: Pod, other: Pod) -> bool:
+    is_going = other.revision != pod.revision or (other.displaced and not pod.displaced)
+    return is_going and other.link == pod.link and other.created <= pod.created
+
+
+def held_back(pod: Pod, inquiry: Inquiry[Unused]) -> Pod:
+    """A pod that does not answer the operator is taken at its kubelet's word."""
+    if not (inquiry.pending or inquiry.answer):
+        return pod
+    cause = "no server has reached it; check its node's network, DNS and any NetworkPolicy"
+    trouble = Trouble("SetNotReached", cause) if inquiry.answer == "for long" else None
+    return dataclasses.replace(pod, ready=False, trouble=trouble)
