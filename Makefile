@@ -25,7 +25,7 @@ lint: setup
 	$(BIN)/lint-imports
 
 check: lint
-	$(BIN)/pytest -m 'not model and not cluster and not gpu'
+	$(BIN)/pytest -m 'not model and not cluster and not slow and not gpu'
 
 test: lint
 	$(BIN)/pytest

@@ -15,7 +15,12 @@ def checkpoint(tmp_path_factory):
     return make
 
 
-@pytest.fixture(params=["tcp", "gloo", "mailbox-ipc", "mailbox-nixl-device", "mailbox-nixl"])
+_NIXL = [
+    pytest.param(f"mailbox-{name}", marks=pytest.mark.slow) for name in ("nixl-device", "nixl")
+]
+
+
+@pytest.fixture(params=["tcp", "gloo", "mailbox-ipc", *_NIXL])
 def afd(request):
     """The configuration of each connector that runs on a CPU."""
     from support.links import ON_CPU, VARIANTS

@@ -25,6 +25,7 @@ from support.links import (
     with_options,
 )
 
+pytestmark = pytest.mark.slow
 BRISK = with_options({"failover_seconds": 30}, link_timeout_seconds=1)
 TCP, DIRECT = VARIANTS["tcp"], VARIANTS["mailbox-ipc"]
 

@@ -28,6 +28,7 @@ from support.links import (
     with_options,
 )
 
+pytestmark = pytest.mark.slow
 IPC, DEVICE, NIXL = (VARIANTS[f"mailbox-{name}"] for name in ("ipc", "nixl-device", "nixl"))
 EACH_PATH = {"direct": IPC, "nixlDevice": DEVICE, "nixlHost": NIXL}
 

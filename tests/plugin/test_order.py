@@ -11,6 +11,8 @@ from afd_runtime.link.protocol.rows import Field, RowLayout
 from support.links import NIXL_PATHS, VARIANTS, ToyClient, ToyShard, sample, with_options
 from support.reordering import ReorderingAgent
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=NIXL_PATHS)
 def afd(request, monkeypatch):

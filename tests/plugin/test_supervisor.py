@@ -16,6 +16,7 @@ from afd_runtime.colocated.devices import deal
 from afd_runtime.colocated.errors import FatalError
 from afd_runtime.colocated.restarts import STARTUP_SECONDS, BackOff, Liveness
 
+pytestmark = pytest.mark.slow
 PR_SET_CHILD_SUBREAPER = 36
 # Shard 0 serves the status port. With HOLD, a role that got SIGTERM drains until SIGUSR1.
 ROLE = """
