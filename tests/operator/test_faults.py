@@ -340,6 +340,21 @@ def test_a_deleted_link_secret_is_followed_by_a_new_one_under_a_new_link(deploym
     until("an event", lambda: ("Warning", "LinkSecretLost") in deployment.events())
 
 
+def test_link_secrets_that_keep_being_deleted_are_renewed_ever_more_slowly(deployment):
+    deployment.serve()
+
+    def delete_the_secret_and_the_sets():
+        for secret in deployment.owned("secrets"):
+            deployment.kubectl("delete", "secret", secret["metadata"]["name"], "--ignore-not-found")
+            for pod in deployment.pods("ffn"):
+                with contextlib.suppress(urllib.error.HTTPError):
+                    deployment.on_pod("DELETE", pod)
+        conditions = deployment.get()["status"]["conditions"]
+        return any("Secret keeps being deleted" in each["message"] for each in conditions)
+
+    until("a delay", delete_the_secret_and_the_sets, 60)
+
+
 def test_no_replacement_is_given_a_secret_that_its_peers_lack(deployment):
     old = deployment.serve()
     [secret], [ffn] = deployment.owned("secrets"), deployment.pods("ffn")

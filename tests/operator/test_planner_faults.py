@@ -4,7 +4,12 @@ from dataclasses import replace
 
 import pytest
 
+from afd_operator.api.resource import AFDDeployment
+from afd_operator.manifests.defaults import Images
+from afd_operator.manifests.render import render
+from afd_operator.planner.pods import Pod
 from afd_operator.planner.troubles import Trouble
+from support.operated import document
 from support.world import NO_ROOM, World, serving
 
 
@@ -36,6 +41,35 @@ def test_ready_servers_give_way_a_node_at_a_time_and_only_after_a_minute():
     assert len({each.pod.node for each in world.plan.deletions}) == 1
     assert deleted(world.settle()) == []
     assert world.answers()
+
+
+def test_servers_that_turned_unready_for_lack_of_a_set_get_the_same_minute():
+    world = serving(replicas=6)
+    world.devices = 6
+    world.delete(world.live("ffn")[0])
+    lost_at = world.now
+    while not deleted([world.reconcile()]):
+        world.tick()
+        for pod in world.live("attention"):
+            world.change(pod, ready=False, was_ready=True)
+    assert world.now - lost_at >= 60
+    assert len({each.pod.node for each in world.plan.deletions}) == 1
+
+
+@pytest.mark.parametrize(("turned_unready", "was_ready"), [("00:00", False), ("05:00", True)])
+def test_a_pod_was_ready_if_it_turned_unready_after_its_engine_started(turned_unready, was_ready):
+    resource = AFDDeployment.parse(document("m"))
+    [body, *_] = (
+        each for each in render(resource, Images({"nvidia": "i"})) if each["kind"] == "Pod"
+    )
+    body["metadata"] |= {"uid": "u", "creationTimestamp": "2026-01-01T00:00:00Z"}
+    changed = f"2026-01-01T00:{turned_unready}Z"
+    running = {"running": {"startedAt": "2026-01-01T00:00:30Z"}}
+    body["status"] = {
+        "conditions": [{"type": "Ready", "status": "False", "lastTransitionTime": changed}],
+        "containerStatuses": [{"name": "engine", "state": running}],
+    }
+    assert Pod.of(body).was_ready == was_ready
 
 
 @pytest.mark.parametrize("limit", ["devices", "quota"])

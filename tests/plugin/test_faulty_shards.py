@@ -92,6 +92,19 @@ def test_a_shard_with_no_path_to_the_servers_is_not_ready_and_costs_them_nothing
     assert sample(client.metrics, "attention_resends_total") == 0
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_new_shards_that_crash_on_every_call_cost_no_request_while_the_old_one_lives(own):
+    def crash(*_):
+        raise RuntimeError("a bad build")
+
+    hosts = [own(ToyShard(BRISK)).host, new_host(), new_host(), new_host()]
+    client = own(ToyClient(BRISK, hosts)).linked()
+    eventually(lambda: client.step() or client.routes[0].link.peer.status.use == "calls")
+    bad = [own(ToyShard(BRISK, host=host, before=crash)) for host in hosts[1:]]
+    eventually(lambda: client.step() or not any(shard.thread.is_alive() for shard in bad))
+    client.step()
+
+
 def test_a_set_that_was_ready_before_any_server_stays_so_while_it_waits_for_its_try():
     state = readiness.Readiness(opened_at=0)
     assert state.not_ready(50) is None

@@ -4,6 +4,7 @@
 """
 
 import secrets
+import time
 from collections.abc import Sequence
 from http import HTTPStatus
 
@@ -15,13 +16,17 @@ from afd_operator.kube.kinds import SECRET
 from afd_operator.manifests.secret import generation_of, in_generation, link_secret
 from afd_operator.planner.goal import Goal
 from afd_operator.planner.pods import Pod
+from afd_operator.planner.recent import Journal
 from afd_operator.planner.steps import Creation
-from afd_operator.planner.troubles import CONFIG_ERROR
+from afd_operator.planner.troubles import CONFIG_ERROR, Trouble
 
 
 class LinkSecret:
-    def __init__(self, client: Client, executor: Executor, declaration: Declaration) -> None:
+    def __init__(
+        self, client: Client, executor: Executor, declaration: Declaration, journal: Journal
+    ) -> None:
         self._client, self._executor, self._declaration = client, executor, declaration
+        self._journal = journal
 
     async def goal_if_lost(
         self, goal: Goal, creations: Sequence[Creation], pods: Sequence[Pod]
@@ -37,8 +42,15 @@ class LinkSecret:
         can_render = goal.current["attention"].name in self._declaration.wanted
         if not (holders and is_needed and can_render and await self._is_absent(goal)):
             return None
+        if time.time() < self._journal.lost_secrets.retry_at:
+            # Something keeps deleting it, and each new one replaces every pod. An obstacle makes
+            # the controller come back.
+            message = "the link Secret keeps being deleted, so the next one is delayed"
+            self._executor.obstacles.append(Trouble("LinkSecretLost", message))
+            return None
         renewed = await self._declaration.goal(self._generation(goal) + 1)
         if renewed and self._generation(renewed) > self._generation(goal):
+            self._journal.note_lost_secret(time.time())
             name = self._body(goal)["metadata"]["name"]
             message = f"Secret {name} was deleted, so all pods move to a new one"
             self._executor.emit("LinkSecretLost", message, warning=True)

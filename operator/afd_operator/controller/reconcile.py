@@ -23,9 +23,9 @@ from afd_operator.controller.link_secret import LinkSecret
 from afd_operator.controller.nodes import Cordons
 from afd_operator.controller.paths import link_holders
 from afd_operator.controller.pod_writer import PodWriter
-from afd_operator.controller.poller import Poller, Target
+from afd_operator.controller.poller import Inquiry, Poller, Target
 from afd_operator.controller.reporting import as_one, report, worth_telling
-from afd_operator.controller.successors import Unused, held_back, successors
+from afd_operator.controller.successors import Unused, spared, successors, with_trouble
 from afd_operator.kube.cache import Cache, Key
 from afd_operator.kube.client import Client
 from afd_operator.kube.kinds import POD, PROVISIONING_REQUEST, REVISION, WORKLOAD
@@ -137,11 +137,13 @@ class Reconciliation:
             pods.append(Pod.stray_of(body))
 
         goal, step = self._plan(goal, pods)
-        secret = LinkSecret(self._around.client, self._executor, self._declaration)
+        secret = LinkSecret(self._around.client, self._executor, self._declaration, self._journal)
         if renewed := await secret.goal_if_lost(goal, step.creations, pods):
             goal, step = self._plan(renewed, pods)
-        refused = await self._writer.delete(step.deletions, bodies)
-        creations = creations_despite(refused, step, goal, pods)
+        staying = spared(step.deletions, pods, self._uses(pods))
+        deletions = [each for each in step.deletions if each.pod.uid not in staying]
+        staying.update(await self._writer.delete(deletions, bodies))
+        creations = creations_despite(staying, step, goal, pods)
         creations = await secret.provide(goal, creations, pods)
         created = await self._create(creations)
         is_held_back = bool(step.held_back) or len(creations) < len(step.creations)
@@ -188,16 +190,19 @@ class Reconciliation:
             REVISION, (r for r in cached if r["metadata"]["name"] not in kept)
         )
 
+    def _uses(self, pods: Sequence[Pod]) -> dict[str, Inquiry[Unused]]:
+        return self._around.uses.follow(self._key, _targets(successors(pods)))
+
     async def _informed(self, pods: list[Pod]) -> list[Pod]:
         """Adds what the pods' logs say about crashes, and their status ports about their links."""
         pods = await self._crash_logs.explain(pods)
         refusals = self._around.handshakes.follow(self._key, _targets(suspects(pods)))
         paths = self._around.paths.follow(self._key, _targets(link_holders(pods)))
-        uses = self._around.uses.follow(self._key, _targets(successors(pods)))
+        uses = self._uses(pods)
 
         def informed(pod: Pod) -> Pod:
             if use := uses.get(pod.uid):
-                return held_back(pod, use)
+                return with_trouble(pod, use)
             if refusal := refusals.get(pod.uid):
                 return dataclasses.replace(pod, trouble=refusal.answer)
             if answer := paths.get(pod.uid):

@@ -1,4 +1,4 @@
-"""Keeps a new FFN pod from counting as ready until a server has used it.
+"""Keeps an old FFN pod until a server has used the one that is to replace it.
 
 A shard that servers dial stays unready by itself until then. But one that no server dials cannot
 tell whether there are none, or whether none can reach it, and so it turns ready. The operator knows
@@ -6,7 +6,7 @@ which it is. It asks only the pods whose readiness would end a set that works.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Literal
 
@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from afd_operator.controller.poller import Inquiry, Question
 from afd_operator.planner.pods import Pod
+from afd_operator.planner.steps import Deletion
 from afd_operator.planner.troubles import Trouble
 
 # Far more than a new pod's address takes to appear in DNS.
@@ -52,13 +53,36 @@ def successors(pods: Sequence[Pod]) -> list[Pod]:
 
 def _may_replace(pod: Pod, other: Pod) -> bool:
     is_going = other.revision != pod.revision or (other.displaced and not pod.displaced)
-    return is_going and other.link == pod.link and other.created <= pod.created
+    return (
+        is_going
+        and other.group != pod.group
+        and other.link == pod.link
+        and other.created <= pod.created
+    )
 
 
-def held_back(pod: Pod, inquiry: Inquiry[Unused]) -> Pod:
-    """A pod that does not answer the operator is taken at its kubelet's word."""
-    if not (inquiry.pending or inquiry.answer):
-        return pod
+def with_trouble(pod: Pod, inquiry: Inquiry[Unused]) -> Pod:
     cause = "no server has reached it; check its node's network, DNS and any NetworkPolicy"
-    trouble = Trouble("SetNotReached", cause) if inquiry.answer == "for long" else None
-    return dataclasses.replace(pod, ready=False, trouble=trouble)
+    if inquiry.answer == "for long":
+        return dataclasses.replace(pod, trouble=Trouble("SetNotReached", cause))
+    return pod
+
+
+def spared(
+    deletions: Sequence[Deletion], pods: Sequence[Pod], inquiries: Mapping[str, Inquiry[Unused]]
+) -> set[str]:
+    """The UIDs of the serving FFN pods that a plan must not delete yet.
+
+    A successor that does not answer the operator is taken at its kubelet's word.
+    """
+    unused = {uid for uid, inquiry in inquiries.items() if inquiry.answer}
+    in_doubt = unused | {uid for uid, inquiry in inquiries.items() if inquiry.pending}
+    going = {deletion.pod.uid for deletion in deletions}
+    links = {pod.link for pod in pods if pod.uid in in_doubt - going}
+    return {
+        pod.uid
+        for deletion in deletions
+        for pod in [deletion.pod]
+        if deletion.reason in ("Outdated", "NodeCordoned")
+        if pod.role == "ffn" and pod.ready and pod.link in links and pod.uid not in unused
+    }

@@ -9,8 +9,8 @@ ever. A group is therefore *needed* in two cases:
 - Another link answers, but this one has servers and no set on nodes. Its own servers are rivals.
 
 While a needed group waits, no rival is created. If it goes on waiting, rivals give up their devices
-in rounds, the unready ones first. No rival can answer a request at that time, so no service is
-lost, and all are created again as soon as the needed group has its nodes.
+in rounds, first those that have yet to load. No rival can answer at that time, though requests that
+wait in one fail with it. All are created again as soon as the needed group has its nodes.
 """
 
 from collections import Counter
@@ -148,7 +148,7 @@ def _give_way(plan: Plan, goal: Goal, need: _Need, since: float, stopping: list[
         since, goal.recent.last_departure, *(pod.created for g in holders for pod in g.pods)
     )
     victims = _next_round(holders, needed)
-    is_costly = is_gated or not victims or any(group.ready for group in victims)
+    is_costly = is_gated or not victims or any(map(_is_loaded, victims))
     due = quiet_since + (_LONG_WAIT_SECONDS if is_costly else _SHORT_WAIT_SECONDS)
     if freeing:
         # Devices are about to be free, and a pending rival would be given them first.
@@ -171,10 +171,15 @@ def _share_nodes(goal: Goal, one: Group, other: Group) -> bool:
     return not (first and second) or first.may_share_nodes(second)
 
 
+def _is_loaded(group: Group) -> bool:
+    """With `unreadyAfterSeconds`, a server that waits for its set is unready and holds requests."""
+    return group.ready or any(pod.was_ready for pod in group.pods)
+
+
 def _next_round(holders: list[Group], needed: Group) -> list[Group]:
-    """All that are unready, or else those on as many nodes as the needed group lacks."""
-    if unready := [group for group in holders if not group.ready]:
-        return unready
+    """All that have yet to load, or else those on as many nodes as the needed group lacks."""
+    if loading := [group for group in holders if not _is_loaded(group)]:
+        return loading
     # The best server goes only when there is nothing else left.
     best = next((group for group in holders if group.role == "attention"), None)
     others = [group for group in holders if group is not best] or holders

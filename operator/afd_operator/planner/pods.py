@@ -72,6 +72,8 @@ class Pod:
     failures: int = 0
     started: bool = False
     ready: bool = False
+    # It is unready, but has been ready since its engine started, so its model is loaded.
+    was_ready: bool = False
     # Its containers have stopped for good.
     ended: bool = False
     # Set once it is being deleted: when its grace period is over.
@@ -160,6 +162,7 @@ class Pod:
             failures=_number(annotations.get(names.FAILURES_ANNOTATION)) or 0,
             started=status.get("phase", "Pending") != "Pending",
             ready=ready,
+            was_ready=not ready and _turned_unready_while_running(status),
             ended=ended,
             stops_at=_stops_at(metadata),
             grace=metadata.get("deletionGracePeriodSeconds", 0),
@@ -230,6 +233,14 @@ def _stops_at(metadata: Json) -> float | None:
 
 def seconds_of(timestamp: str) -> float:
     return datetime.fromisoformat(timestamp).timestamp()
+
+
+def _turned_unready_while_running(status: Json) -> bool:
+    containers, conditions = status.get("containerStatuses") or [], status.get("conditions") or []
+    states: Json = {each["name"]: each.get("state", {}) for each in containers}
+    started = states.get(names.ENGINE_CONTAINER, {}).get("running", {}).get("startedAt")
+    changed = next((c.get("lastTransitionTime") for c in conditions if c["type"] == "Ready"), None)
+    return bool(started and changed and seconds_of(changed) > seconds_of(started))
 
 
 def _final_stop(pod: Json) -> Json:

@@ -21,7 +21,7 @@ _FORGIVEN_AFTER_SECONDS = 600
 
 @dataclass(frozen=True)
 class Losses:
-    """How often in a row something else deleted a revision's pods before they were ready."""
+    """How often in a row something else deleted the link Secret, or pods that were not ready."""
 
     count: int = 0
     last_at: float = -math.inf
@@ -61,6 +61,7 @@ class Journal:
         # The names, by UID, of pods that left the watch without a deletion. Each may still be
         # running, without the label by which the operator finds its pods.
         self.missing: dict[str, str] = {}
+        self.lost_secrets = Losses()
         self._names: dict[str, str] = {}
         self._leaving: set[str] = set()
         self._new: dict[str, _NewPod] = {}
@@ -70,6 +71,10 @@ class Journal:
         self._names[uid] = name
         self._new[uid] = _NewPod(revision, now)
         self._failures[uid] = failures
+
+    def note_lost_secret(self, now: float) -> None:
+        is_forgiven = now - self.lost_secrets.last_at > _FORGIVEN_AFTER_SECONDS
+        self.lost_secrets = Losses(1 if is_forgiven else self.lost_secrets.count + 1, now)
 
     def note_deletions(self, deleted: Iterable[str], refused: Collection[str]) -> None:
         self._leaving.update(deleted)

@@ -2,9 +2,10 @@
 
 import random
 from collections.abc import Sequence
+from typing import get_args
 
 from afd_runtime.link.client.discovery import Peer
-from afd_runtime.link.protocol.messages import Pace
+from afd_runtime.link.protocol.messages import Pace, Use
 
 SLOW_FACTOR = 10
 """More than any two healthy cards differ by, or a dense layer and one with experts."""
@@ -44,8 +45,16 @@ def refuge(peers: Sequence[Peer], displaced: int) -> Peer:
     Each draws a shard with a chance in proportion to the links that it lacks of an even share. All
     would otherwise choose the emptiest.
     """
-    share = (sum(peer.status.links for peer in peers) + max(displaced, 1)) / len(peers)
-    return random.choices(peers, [max(share - peer.status.links, 0) for peer in peers])[0]
+    links = [peer.status.links for peer in peers]  # Once, since heartbeats change them.
+    share = (sum(links) + max(displaced, 1)) / len(peers)
+    return random.choices(peers, [max(share - count, 0) for count in links])[0]
+
+
+def most_proven(peers: Sequence[Peer]) -> list[Peer]:
+    """For a call that has lost its shard. A copy that is new may be of a build that always crashes,
+    and a second crash would be put down to the call."""
+    uses = {peer: get_args(Use).index(peer.status.use) for peer in peers}
+    return [peer for peer, use in uses.items() if use == max(uses.values())]
 
 
 def better(peers: Sequence[Peer], current: Peer) -> Peer | None:

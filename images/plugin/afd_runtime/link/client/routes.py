@@ -10,7 +10,7 @@ from typing import Generic, Protocol, TypeVar
 
 from afd_runtime.config import AFDConfig
 from afd_runtime.link.client.discovery import Peer, Peers
-from afd_runtime.link.client.preference import Paces, better, refuge, soundest
+from afd_runtime.link.client.preference import Paces, better, most_proven, refuge, soundest
 from afd_runtime.link.protocol.framing import LinkError, Wire
 from afd_runtime.link.protocol.handshake import Identity, introduce
 from afd_runtime.link.protocol.messages import Attach
@@ -166,6 +166,7 @@ class Route(Generic[C]):
         if own := next((peer for peer in peers if peer.is_own), None):
             return None if own is current else (own, False)
         if current is None:
+            peers = most_proven(peers) if self.has_linked else peers
             return refuge(peers, self._links_of_lost_peer), False
         if current not in peers:
             return refuge(peers, current.status.links), False
