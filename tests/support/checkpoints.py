@@ -105,6 +105,18 @@ def difference_from_unsplit(folder, answers):
     return worst, same_tokens
 
 
+def difference(answers, expected):
+    """As `difference_from_unsplit`, but from the answers of another engine."""
+    assert answers
+    worst, same_tokens = 0.0, True
+    for (_, tokens, steps), (_, their_tokens, their_steps) in zip(answers, expected, strict=True):
+        same_tokens &= tokens == their_tokens
+        for step, theirs in zip(steps, their_steps, strict=True):
+            errors = torch.tensor([value - theirs[token] for token, value in step.items()])
+            worst = max(worst, errors.abs().nan_to_num(torch.inf).max().item())
+    return worst, same_tokens
+
+
 def assert_exact(folder, answers):
     error, same_tokens = difference_from_unsplit(folder, answers)
     assert error < 1e-4, f"log-probabilities are off by {error}"

@@ -44,25 +44,58 @@ def serve_shard(model, afd, rank, prepare=None, **engine):
 
 def generate(model, afd, prompts, prepare=None, environment=(), **engine):
     """The answers, as `difference_from_unsplit` takes them, and this rank's metrics."""
-    from vllm import LLM, SamplingParams
+    from vllm import LLM
 
     os.environ.update(environment)
     if prepare:
         prepare()
     afd = {"role": "attention", "failover_seconds": 120, **afd}
     llm = LLM(str(model), additional_config={"afd": afd}, **ENGINE | ATTENTION | engine)
+    answers = ask(llm, prompts)
+    if torch.distributed.get_world_size() > 1:
+        torch.distributed.barrier()
+    return answers, read_metrics(afd["bind_host"])
+
+
+def unsplit_engine(model, **engine):
+    """vLLM with no split, though with the plugin's CPU kernels, since the wheel has none."""
+    from vllm import LLM
+    from vllm.engine.arg_utils import EngineArgs
+
+    from afd_runtime import platforms
+
+    platform, create = platforms.current(), EngineArgs.create_engine_config
+
+    def create_for_the_cpu(args, *more):
+        platform.adjust_arguments(args, AFDConfig.from_mapping({"role": "attention", "host": "-"}))
+        return create(args, *more)
+
+    platform.prepare_process()
+    EngineArgs.create_engine_config = create_for_the_cpu
+    return LLM(str(model), **ENGINE | ATTENTION | engine)
+
+
+def generate_unsplit(model, prompts, prepare=None, **engine):
+    if prepare:
+        prepare()
+    return ask(unsplit_engine(model, **engine), prompts)
+
+
+def ask(llm, prompts):
+    """A prompt is a list of tokens, or one of vLLM's own, which may have images."""
+    from vllm import SamplingParams
+
     sampling = SamplingParams(
         temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=-1, detokenize=False
     )
-    results = llm.generate([{"prompt_token_ids": p} for p in prompts], sampling, use_tqdm=False)
+    requests = [p if isinstance(p, dict) else {"prompt_token_ids": p} for p in prompts]
+    results = llm.generate(requests, sampling, use_tqdm=False)
     answers = []
     for prompt, result in zip(prompts, results, strict=True):
         (output,) = result.outputs
         steps = [{token: p.logprob for token, p in step.items()} for step in output.logprobs]
         answers.append((prompt, list(output.token_ids), steps))
-    if torch.distributed.get_world_size() > 1:
-        torch.distributed.barrier()
-    return answers, read_metrics(afd["bind_host"])
+    return answers
 
 
 def read_metrics(host, port=7099):

@@ -4,14 +4,16 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from vllm.config import CompilationMode, CUDAGraphMode
-from vllm.platforms import current_platform
-from vllm.utils.import_utils import has_deep_ep
-
 from afd_runtime import platforms
 from afd_runtime.config import AFDConfig, ConfigError, link_secret
 from afd_runtime.connectors.registry import CONNECTORS
 from afd_runtime.log import logger
+from afd_runtime.vllm_compat.names import (
+    CompilationMode,
+    CUDAGraphMode,
+    current_platform,
+    has_deep_ep,
+)
 
 POD_RANKS_KEY = "afd_pod_ranks"
 EAGER_KEY = "afd_eager"

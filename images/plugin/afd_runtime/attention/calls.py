@@ -11,6 +11,7 @@ from afd_runtime.config import AFDConfig
 from afd_runtime.connectors.base import Exchange, Finish, Values
 from afd_runtime.split.blocks import Block, is_whole
 from afd_runtime.split.ownership import Share, experts_of
+from afd_runtime.vllm_compat import moe
 
 
 @dataclass(frozen=True)
@@ -129,8 +130,8 @@ class RoutedCall(LogitsCall):
         return self._shared(rows) if self._shared is not None and len(rows) else None
 
     def _combine(self, output: torch.Tensor, local: torch.Tensor | None, mine: slice) -> None:
-        # Shards never scale. This scales in place, and in float16 shrinks the shared part instead.
-        self._runner._maybe_apply_routed_scale_to_output(local, output[mine])
+        # Shards never scale.
+        moe.scale_in_place(self._runner, local, output[mine])
         if local is not None:
             (output[mine] if self._shared_is_whole else output).add_(local)
 

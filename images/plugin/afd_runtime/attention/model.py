@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from afd_runtime.attention.calls import BlockCall, LogitsCall, Rank, RoutedCall
-from afd_runtime.attention.lone_token import share_lone_tokens
 from afd_runtime.attention.modules import RemoteBlock, RemoteExperts, Stub
 from afd_runtime.config import ConfigError
 from afd_runtime.split.blocks import Block, is_whole, output_projection
 from afd_runtime.split.families import family_of
 from afd_runtime.split.model import Skeleton
 from afd_runtime.split.ownership import Part, locate
+from afd_runtime.vllm_compat.lone_token import share_lone_tokens
 
 
 def attention_model(skeleton: Skeleton, rank: Rank, device: torch.device) -> nn.Module:

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.distributed import tensor_model_parallel_all_reduce
-from vllm.utils.torch_utils import (
-    LayerNameType,
-    _encode_layer_name,
-    _resolve_layer_name,
-    direct_register_custom_op,
-)
 
 from afd_runtime.attention.calls import BlockCall
+from afd_runtime.vllm_compat.names import (
+    LayerNameType,
+    direct_register_custom_op,
+    encode_layer_name,
+    resolve_layer_name,
+    tensor_model_parallel_all_reduce,
+)
 
 _CALLS: dict[str, BlockCall] = {}
 
@@ -26,7 +26,7 @@ def _remote_ffn(
     rows_are_shared: bool,
     layer_name: LayerNameType,
 ) -> None:
-    _CALLS[_resolve_layer_name(layer_name)](hidden, logits, token_ids, output, rows_are_shared)
+    _CALLS[resolve_layer_name(layer_name)](hidden, logits, token_ids, output, rows_are_shared)
 
 
 # The output is an argument so that it keeps its address between pieces of a CUDA graph.
@@ -59,7 +59,7 @@ class Stub:
         shared = self.rows_are_shared and not rows_are_own
         rows = hidden.reshape(-1, hidden.shape[-1])
         output = torch.empty_like(rows, memory_format=torch.contiguous_format)
-        name = _encode_layer_name(self.name)
+        name = encode_layer_name(self.name)
         torch.ops.vllm.afd_remote_ffn(rows, logits, token_ids, output, shared, name)
         if shared and self.reduces:
             output = tensor_model_parallel_all_reduce(output)

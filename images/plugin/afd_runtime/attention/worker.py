@@ -8,8 +8,6 @@ import time
 from typing import Any
 
 from torch import nn
-from vllm.distributed import get_tp_group
-from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from afd_runtime import platforms
 from afd_runtime.attention.calls import Rank
@@ -22,6 +20,7 @@ from afd_runtime.metrics import AttentionMetrics
 from afd_runtime.split.ownership import Share
 from afd_runtime.status import Health, serve_status
 from afd_runtime.threads import death, spawn_vital
+from afd_runtime.vllm_compat.names import get_tp_group, resolve_obj_by_qualname
 
 WATCH_SECONDS = 1.0
 # Lets a waiting call fail first, which tells its clients why.
@@ -84,7 +83,7 @@ class AttentionWorker(_VllmWorker):  # type: ignore[misc]
         rank = Rank(self.afd_exchange, group.rank_in_group, group.world_size)
         if self.afd_config.microbatches == 1:
             return rank
-        from afd_runtime.attention import microbatches
+        from afd_runtime.vllm_compat import microbatches
 
         microbatches.install(self.vllm_config.parallel_config, self.afd_metrics.halved_steps.inc)
         return dataclasses.replace(

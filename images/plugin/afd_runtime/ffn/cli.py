@@ -35,11 +35,12 @@ def _exit_at_once_on_signals() -> None:
 
 
 def _parse(argv: list[str]) -> tuple[Any, AFDConfig, int | None]:
-    from vllm.engine.arg_utils import AsyncEngineArgs
-    from vllm.entrypoints.launchers.cli_args import make_arg_parser
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
-
     from afd_runtime.plugin import register
+    from afd_runtime.vllm_compat.names import (
+        AsyncEngineArgs,
+        FlexibleArgumentParser,
+        make_arg_parser,
+    )
 
     register()  # VLLM_PLUGINS may leave it out.
     parser = FlexibleArgumentParser(prog="afd-ffn", description=__doc__)
@@ -60,9 +61,8 @@ def _parse(argv: list[str]) -> tuple[Any, AFDConfig, int | None]:
 
 
 def _serve(argv: list[str], local_rank: int) -> int:
-    from vllm.usage.usage_lib import UsageContext
-
     from afd_runtime.ffn.shard import run_shard
+    from afd_runtime.vllm_compat.names import UsageContext
 
     engine_args, config, _ = _parse(argv)
     try:
@@ -90,7 +90,7 @@ def _serve_as_child(argv: list[str], local_rank: int) -> None:
 
 def _supervise(argv: list[str], config: AFDConfig) -> int:
     """A pod's shards stop together, so that the kubelet sees when one has failed."""
-    from vllm.utils.system_utils import get_mp_context
+    from afd_runtime.vllm_compat.names import get_mp_context
 
     shards = [
         get_mp_context().Process(target=_serve_as_child, args=(argv, rank), name=f"shard-{rank}")

@@ -12,6 +12,7 @@ from afd_runtime.connectors.base import Values
 from afd_runtime.split.blocks import Block
 from afd_runtime.split.model import Skeleton, Weights
 from afd_runtime.split.ownership import Part, Share, experts_of, locate
+from afd_runtime.vllm_compat import moe
 
 
 class Absent(nn.Module):
@@ -80,7 +81,7 @@ def _prune(block: Block, share: Share) -> None:
         runner.gate = None
     shared = block.shared_experts
     if shared is not None and not share.holds_part(block.layer, Part.SHARED):
-        runner.shared_experts._layer = Absent(shared)
+        moe.replace_shared_experts(runner, Absent(shared))
     if not share.holds_part(block.layer, Part.SELECTION):
         runner.routed_experts.e_score_correction_bias = None
 
@@ -117,8 +118,5 @@ def _run_logits(block: Block, values: Values) -> Any:
 
 
 def _run_routes(block: Block, values: Values) -> Any:
-    experts, hidden = block.runner.routed_experts, values["hidden"]
-    experts._ensure_moe_quant_config_init()
-    ids = values["expert_ids"].to(experts.quant_method.topk_indices_dtype or torch.int32)
-    padded = block.runner._maybe_pad_hidden_states(None, hidden)[0]
-    return experts.forward_modular(padded, values["expert_weights"], ids)[:, : hidden.shape[1]]
+    hidden, weights, ids = values["hidden"], values["expert_weights"], values["expert_ids"]
+    return moe.run_chosen_experts(block.runner, hidden, weights, ids)

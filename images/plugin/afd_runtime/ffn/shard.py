@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from vllm.config import set_current_vllm_config
 
 from afd_runtime import platforms
 from afd_runtime.config import AFDConfig
@@ -19,6 +18,7 @@ from afd_runtime.metrics import ShardMetrics
 from afd_runtime.net import listen
 from afd_runtime.split.ownership import Share
 from afd_runtime.status import serve_status
+from afd_runtime.vllm_compat.names import set_current_vllm_config
 
 
 @dataclass(frozen=True)
@@ -37,11 +37,10 @@ def load_shard(vllm_config: Any, config: AFDConfig, local_rank: int) -> Shard:
     platform.prepare_process()
     device = platform.start_shard(vllm_config, local_rank)
     # Not sooner: a platform patches vLLM's layers while it starts.
-    from vllm.model_executor.model_loader import get_model
-
     from afd_runtime.ffn.model import ShardModel
     from afd_runtime.split.endpoint import add_loaded_weights, endpoint_of
     from afd_runtime.split.model import parameter_bytes, splitting
+    from afd_runtime.vllm_compat.names import get_model
 
     index = config.ffn_pod_index * config.shards_per_pod + local_rank
     with splitting(Share(config, index), device, ShardModel):

@@ -9,7 +9,7 @@ _MODULES = {"cpu": "cpu", "cuda": "cuda", "npu": "ascend"}
 
 
 def current() -> Platform:
-    from vllm.platforms import current_platform
+    from afd_runtime.vllm_compat.names import current_platform
 
     device = current_platform.device_type
     if device not in _MODULES:

@@ -32,9 +32,11 @@ class Platform(abc.ABC):
 
     def start_shard(self, vllm_config: Any, local_rank: int) -> torch.device:
         """Do what vLLM's worker would before it loads a model, in a world of one."""
-        from vllm.platforms import current_platform
-        from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
-        from vllm.v1.worker.workspace import init_workspace_manager
+        from afd_runtime.vllm_compat.names import (
+            current_platform,
+            init_worker_distributed_environment,
+            init_workspace_manager,
+        )
 
         device = self.claim_device(local_rank)
         with tempfile.TemporaryDirectory(prefix="afd-") as folder:
@@ -53,8 +55,9 @@ class Platform(abc.ABC):
 
     def forward_context(self, vllm_config: Any, rows: int) -> AbstractContextManager[object]:
         """Surrounds each of a shard's batches."""
-        from vllm.forward_context import set_forward_context
+        from afd_runtime.vllm_compat.names import set_forward_context
 
-        context: AbstractContextManager[object]
-        context = set_forward_context(None, vllm_config, num_tokens=rows)
+        context: AbstractContextManager[object] = set_forward_context(
+            None, vllm_config, num_tokens=rows
+        )
         return context

@@ -16,7 +16,7 @@ class Cuda(Platform):
     def adjust_arguments(self, args: Any, config: AFDConfig) -> None:
         # FlashInfer's kernels work out a shard's experts from its rank, as if all had as many.
         if config.role == "ffn" and config.ffn_expert_parallel > 1 and args.moe_backend == "auto":
-            from vllm.platforms import current_platform
+            from afd_runtime.vllm_compat.names import current_platform
 
             if current_platform.has_device_capability(90) and _experts_are_uneven(args, config):
                 args.moe_backend = "triton"

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from vllm.config import VllmConfig
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.model_executor.layers.linear import RowParallelLinear
 
 from afd_runtime.config import AFDConfig
 from afd_runtime.link.protocol.rows import CallPlan, Field, RowLayout
 from afd_runtime.split.ownership import Part, Share, locate
+from afd_runtime.vllm_compat import moe
+from afd_runtime.vllm_compat.names import MoERunner, RowParallelLinear, VllmConfig
 
 
 @dataclass(frozen=True)
@@ -36,8 +35,7 @@ class Block:
     @property
     def shared_experts(self) -> nn.Module | None:
         """Those that the runner computes; a block might also call some itself."""
-        wrapper = self.runner.shared_experts if self.runner is not None else None
-        return None if wrapper is None else wrapper._layer
+        return None if self.runner is None else moe.shared_experts(self.runner)
 
     def part_of(self, name: str) -> Part:
         location = locate(f"{self.name}.{name}")
@@ -84,13 +82,15 @@ def _fields(blocks: list[Block], config: AFDConfig, vllm_config: VllmConfig) -> 
     model = vllm_config.model_config
     fields = [Field("hidden", model.dtype, model.get_hidden_size())]
     if config.compute_gate_on_attention:
-        moe = next(block.runner.moe_config for block in blocks if block.runner is not None)
+        sizes = next(block.runner.moe_config for block in blocks if block.runner is not None)
         if config.async_dispatch:
             # CUDA routers give padding rows the expert -1.
-            ids = Field("expert_ids", torch.int32, moe.experts_per_token, (-1, moe.num_experts - 1))
-            return (*fields, ids, Field("expert_weights", torch.float32, moe.experts_per_token))
+            ids = Field(
+                "expert_ids", torch.int32, sizes.experts_per_token, (-1, sizes.num_experts - 1)
+            )
+            return (*fields, ids, Field("expert_weights", torch.float32, sizes.experts_per_token))
         # float32 holds the logits of every router dtype exactly.
-        fields.append(Field("logits", torch.float32, moe.num_experts))
+        fields.append(Field("logits", torch.float32, sizes.num_experts))
     if any(block.takes_token_ids for block in blocks):
         fields.append(Field("token_ids", torch.int32, 1, (0, model.get_vocab_size() - 1)))
     return tuple(fields)

@@ -2,12 +2,14 @@
 
 import hashlib
 import re
-from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 
-SNAPSHOT = re.compile(r"/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})\b")
+from afd_runtime.vllm_compat.loader import watch_folder
+
+SNAPSHOT = re.compile(r"/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})/?$")
 SAMPLE_VALUES = 256
 
 
@@ -20,17 +22,11 @@ class Checkpoint:
 
     def watch(self, loader: Any) -> None:
         """The branch that was asked for says less: it moves, and the hub may not say where to."""
-        find_files: Callable[..., object] | None = getattr(loader, "_prepare_weights", None)
-        if find_files is None:
-            return
+        watch_folder(loader, self._note_commit)
 
-        def find_and_note(*args: Any, **kwargs: Any) -> object:
-            found = find_files(*args, **kwargs)
-            if snapshot := SNAPSHOT.search(str(found)):
-                self.commit = snapshot["commit"]
-            return found
-
-        loader._prepare_weights = find_and_note
+    def _note_commit(self, folder: Path) -> None:
+        if snapshot := SNAPSHOT.search(str(folder)):
+            self.commit = snapshot["commit"]
 
     def sample(self, name: str, tensor: torch.Tensor) -> None:
         """Each role must see every tensor, its own or not, though in any order."""

@@ -4,13 +4,9 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
-from vllm.config import VllmConfig
-from vllm.model_executor.model_loader.base_loader import BaseModelLoader
-from vllm.model_executor.model_loader.utils import get_model_architecture
 
 from afd_runtime import platforms
 from afd_runtime.config import ConfigError
@@ -20,6 +16,8 @@ from afd_runtime.split.checkpoint import Checkpoint
 from afd_runtime.split.ownership import Location, Part, Share, locate
 from afd_runtime.split.placement import META, as_rank_of_set, building
 from afd_runtime.split.refusals import check_model, check_settings
+from afd_runtime.vllm_compat.loader import Create, around_model_creation
+from afd_runtime.vllm_compat.names import VllmConfig, get_model_architecture
 
 Weights = Iterable[tuple[str, torch.Tensor]]
 
@@ -38,14 +36,13 @@ class Skeleton:
 
 def splitting(share: Share, device: torch.device, finish: Callable[[Skeleton], nn.Module]) -> Any:
     """A context in which vLLM's loaders load what `finish` makes of the skeleton."""
-    create = BaseModelLoader.create_model
 
-    def create_share(loader: object, vllm_config: Any, model_config: Any, prefix: str = "") -> Any:
+    def create_share(loader: object, vllm_config: Any, model_config: Any, create: Create) -> Any:
         check_settings(vllm_config)
         get_model_architecture(model_config)
         platform = platforms.current()
         with building(share, device), platform.building(device):
-            model = create(loader, vllm_config, model_config, prefix)
+            model = create()
         blocks = find_blocks(model)
         check_model(model, blocks, share, vllm_config)
         if share.shard is not None:
@@ -61,7 +58,7 @@ def splitting(share: Share, device: torch.device, finish: Callable[[Skeleton], n
         _check_all_real(result)
         return result
 
-    return patch.object(BaseModelLoader, "create_model", create_share)
+    return around_model_creation(create_share)
 
 
 def parameter_bytes(model: nn.Module) -> int:

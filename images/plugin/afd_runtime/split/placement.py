@@ -1,8 +1,6 @@
 """Builds a model so that only one share of it takes memory; the rest goes to the meta device."""
 
 import contextlib
-import copy
-import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -12,10 +10,10 @@ from unittest.mock import patch
 
 import torch
 from torch import nn
-from vllm.distributed import parallel_state
-from vllm.model_executor.layers.fused_moe import layer as fused_moe
 
 from afd_runtime.split.ownership import Part, Share, locate
+from afd_runtime.vllm_compat import parallel
+from afd_runtime.vllm_compat.names import ExpertMapManager
 
 META = torch.device("meta")
 _NAME_PARAMETERS = ("prefix", "layer_name")
@@ -30,23 +28,12 @@ def building(share: Share, device: torch.device) -> Iterator[None]:
             if name_of := _name_argument(cls):
                 stack.enter_context(_around_init(cls, name_of, placer.named))
         stack.enter_context(_around_init(nn.Linear, lambda *_: "", placer.unnamed_linear))
-        stack.enter_context(
-            _around_init(fused_moe.ExpertMapManager, lambda *_: "", placer.expert_map)
-        )
+        stack.enter_context(_around_init(ExpertMapManager, lambda *_: "", placer.expert_map))
         if share.shard is None:
-            stack.enter_context(_experts_undivided())
+            # These take no memory, so their width need not divide over attention's ranks.
+            stack.enter_context(parallel.experts_undivided())
         stack.enter_context(device if share.shard is None else META)
         yield
-
-
-def _experts_undivided() -> AbstractContextManager[object]:
-    """Attention's experts take no memory, so their width need not divide over its ranks."""
-    make = fused_moe.make_parallel_config
-    return patch.object(
-        fused_moe,
-        "make_parallel_config",
-        lambda **sizes: dataclasses.replace(make(**sizes), tp_size=1, tp_rank=0),
-    )
 
 
 class _Placer:
@@ -83,29 +70,14 @@ class _Placer:
         return self._device if held else META
 
 
-@contextlib.contextmanager
-def as_rank_of_set(share: Share) -> Iterator[None]:
+def as_rank_of_set(share: Share) -> AbstractContextManager[None]:
     """Layers read their rank only while they are built, and some loaders while they slice weights.
 
     Afterwards the shard is a world of one again, where an all-reduce does nothing. So it returns
     its part of the sum, and never waits for another shard.
     """
-    config = share.config
-    group = copy.copy(parallel_state.get_tp_group())
-    group.rank_in_group, group.world_size = share.tensor_rank, config.ffn_tensor_parallel
-    experts = dataclasses.replace(
-        fused_moe.FusedMoEParallelConfig.make_no_parallel(),
-        tp_rank=share.tensor_rank,
-        tp_size=config.ffn_tensor_parallel,
-        ep_rank=share.expert_rank,
-        ep_size=config.ffn_expert_parallel,
-        use_ep=config.ffn_expert_parallel > 1,
-    )
-    with (
-        patch.object(parallel_state, "_TP", group),
-        patch.object(fused_moe, "make_parallel_config", lambda **_: experts),
-    ):
-        yield
+    tensors, experts = share.config.ffn_tensor_parallel, share.config.ffn_expert_parallel
+    return parallel.as_rank(share.tensor_rank, tensors, share.expert_rank, experts)
 
 
 def _subclasses(cls: type) -> set[type]:

@@ -3,15 +3,12 @@
 from collections.abc import Iterator
 
 from torch import nn
-from vllm.config import VllmConfig
-from vllm.config.kernel import MEGA_MOE_BACKENDS
-from vllm.model_executor.layers.fused_moe.router.zero_expert_router import ZeroExpertRouter
-from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
 from afd_runtime.config import AFDConfig, ConfigError
 from afd_runtime.split.blocks import Block, is_whole
 from afd_runtime.split.families import family_of
 from afd_runtime.split.ownership import Part, Share
+from afd_runtime.vllm_compat.names import MEGA_MOE_BACKENDS, MoERunner, VllmConfig, ZeroExpertRouter
 
 _KNOWN_ARGUMENTS = {"input_ids", "already_sequence_parallel"}
 _FORMATS_BY_RANK = ("sharded_state", "runai_streamer_sharded")

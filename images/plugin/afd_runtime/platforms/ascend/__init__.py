@@ -65,8 +65,9 @@ class Ascend(Platform):
 
     def start_shard(self, vllm_config: Any, local_rank: int) -> torch.device:
         """vllm-ascend's worker patches vLLM and registers its layers. It gets no model runner."""
-        from vllm.v1.worker.workspace import init_workspace_manager
         from vllm_ascend.worker.worker import NPUWorker
+
+        from afd_runtime.vllm_compat.names import init_workspace_manager
 
         # HCCL uses the store at a group's first use, which for some quantizations is while loading.
         self._store_folder = tempfile.TemporaryDirectory(prefix="afd-")
@@ -95,7 +96,7 @@ class Ascend(Platform):
 
 def _use_no_whole_graphs(args: Any) -> None:
     """It cannot wait: for whole graphs vllm-ascend picks a compiler that captures by itself."""
-    from vllm.config import CompilationMode, CUDAGraphMode
+    from afd_runtime.vllm_compat.names import CompilationMode, CUDAGraphMode
 
     compilation = args.compilation_config = copy.copy(args.compilation_config)
     in_pieces = (

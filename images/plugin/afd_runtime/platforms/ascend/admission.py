@@ -22,8 +22,9 @@ class Admitted(dict[str, Any]):
 
 def _admit_our_keys() -> None:
     # The platform must load first: it and vllm-ascend's settings import each other.
-    from vllm.platforms import current_platform  # noqa: F401
     from vllm_ascend.ascend_config import AscendConfig
+
+    from afd_runtime.vllm_compat.names import current_platform  # noqa: F401
 
     validate = AscendConfig.__init__
     if hasattr(validate, "afd"):

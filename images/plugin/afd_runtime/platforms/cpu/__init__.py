@@ -1,13 +1,13 @@
 """CPUs, on the standard vLLM wheel. It has no CPU kernels, so plain PyTorch stands in for them."""
 
 import copy
-import importlib
 from typing import Any
 
 import torch
 
 from afd_runtime.config import AFDConfig, ConfigError
 from afd_runtime.platforms.base import Platform
+from afd_runtime.platforms.cpu.install import install_kernels
 
 
 class Cpu(Platform):
@@ -15,7 +15,7 @@ class Cpu(Platform):
     warm_up_rows = (1,)
 
     def adjust_arguments(self, args: Any, config: AFDConfig) -> None:
-        from vllm.v1.attention.backends.registry import AttentionBackendEnum
+        from afd_runtime.vllm_compat.names import AttentionBackendEnum
 
         # vLLM's layers then use their PyTorch form.
         args.compilation_config = copy.copy(args.compilation_config)
@@ -37,9 +37,7 @@ class Cpu(Platform):
             )
 
     def prepare_process(self) -> None:
-        # vLLM's stand-ins for streams and pinned memory.
-        importlib.import_module("vllm.v1.worker.cpu.shm")
-        importlib.import_module(f"{__name__}.install").install_kernels()
+        install_kernels()
 
     def claim_device(self, local_rank: int) -> torch.device:
         return torch.device("cpu")

@@ -1,4 +1,4 @@
-"""`microbatches: 2`, on vLLM's dual-batch overlap. Only this file patches the engine.
+"""`microbatches: 2`, on vLLM's dual-batch overlap.
 
 vLLM halves a batch only when data-parallel ranks agree to, so these wraps let one rank decide.
 """
@@ -12,12 +12,15 @@ from vllm.v1.worker import ubatching
 from vllm.v1.worker.gpu import model_runner, ubatch_utils
 from vllm.v1.worker.ubatch_utils import check_ubatch_thresholds, is_last_ubatch_empty
 
+from afd_runtime.vllm_compat.patching import original, replace
+
 current: Callable[[], int] = ubatching.dbo_current_ubatch_id
 take_turns: Callable[[], None] = ubatching.dbo_yield
 
 
 def install(parallel: Any, on_halved_step: Callable[[], None]) -> None:
-    dispatch = model_runner.dispatch_cg_and_sync_dp
+    takes = ("num_reqs", "num_tokens", "uniform_token_count", "need_eager", "allow_ubatching")
+    dispatch = original(model_runner, "dispatch_cg_and_sync_dp", takes)
     alone = parallel.data_parallel_size == 1
 
     def dispatch_halves(graphs: Any, requests: int, tokens: int, *args: Any, **kwargs: Any) -> Any:
@@ -36,7 +39,7 @@ def install(parallel: Any, on_halved_step: Callable[[], None]) -> None:
             on_halved_step()
         return batch, agreement
 
-    model_runner.dispatch_cg_and_sync_dp = dispatch_halves
+    replace(model_runner, "dispatch_cg_and_sync_dp", dispatch_halves)
     if alone:
-        model_runner.maybe_build_ubatch_runner = ubatch_utils.UBatchRunner
-        ubatch_utils.DPMetadata = types.SimpleNamespace(make=lambda *_: None)
+        replace(model_runner, "maybe_build_ubatch_runner", ubatch_utils.UBatchRunner)
+        replace(ubatch_utils, "DPMetadata", types.SimpleNamespace(make=lambda *_: None))
