@@ -1,11 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BIN_035 := .venv-0.35/bin
+SITE := -c 'import site; print(site.getsitepackages()[0])'
 
 # Without a bytecode cache every vLLM process takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup lint check test test-images demo images
+.PHONY: setup setup-0.35 lint check test test-0.35 test-images demo images
 
 setup: .venv/installed
 
@@ -18,6 +20,17 @@ setup: .venv/installed
 	$(BIN)/pip install --quiet --no-warn-conflicts -e '.[dev,sandbox]' -e 'images/plugin[nixl]'
 	touch $@
 
+setup-0.35: .venv-0.35/installed
+
+# It holds only what differs from .venv, and finds the rest there, torch included.
+.venv-0.35/installed: .venv/installed
+	$(BIN)/python -m venv .venv-0.35
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" \
+		> "$$($(BIN_035)/python $(SITE))/shared.pth"
+	$(BIN_035)/python images/cpu/install_vllm.py 0.35.0
+	$(BIN_035)/pip install --quiet --no-deps -e . -e images/plugin
+	touch $@
+
 lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -27,8 +40,12 @@ lint: setup
 check: lint
 	$(BIN)/pytest -m 'not model and not cluster and not slow and not gpu'
 
-test: lint
+test: lint setup-0.35
 	$(BIN)/pytest
+
+# Every model test on vLLM 0.35, of which `make test` runs a few.
+test-0.35: setup-0.35
+	PATH="$(CURDIR)/$(BIN_035):$$PATH" python -m pytest -m 'model and not cluster' tests/plugin
 
 # Builds the operator and cpu images with buildah, and serves a model from them in the sandbox.
 test-images: setup
