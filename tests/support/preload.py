@@ -5,7 +5,6 @@ import importlib
 for name in (
     "vllm.v1.worker.cpu.shm",
     "vllm.entrypoints.llm",
-    "vllm.entrypoints.launchers.cli_args",
     "vllm.v1.worker.cpu_worker",
     "vllm.model_executor.models.deepseek_v2",
     "vllm.model_executor.layers.quantization.mxfp4",
@@ -14,6 +13,9 @@ for name in (
     "support.engines",
 ):
     importlib.import_module(name)
+
+# Its module differs between releases.
+_ = importlib.import_module("afd_runtime.vllm_compat.names").make_arg_parser
 
 # vLLM inspects a new model class in a new process, only to keep CUDA out of this one.
 importlib.import_module("vllm.model_executor.models.registry")._run_in_subprocess = lambda f: f()

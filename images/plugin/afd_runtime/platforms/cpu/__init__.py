@@ -8,6 +8,7 @@ import torch
 from afd_runtime.config import AFDConfig, ConfigError
 from afd_runtime.platforms.base import Platform
 from afd_runtime.platforms.cpu.install import install_kernels
+from afd_runtime.vllm_compat import cpu_runner, releases
 
 
 class Cpu(Platform):
@@ -17,6 +18,9 @@ class Cpu(Platform):
     def adjust_arguments(self, args: Any, config: AFDConfig) -> None:
         from afd_runtime.vllm_compat.names import AttentionBackendEnum
 
+        if cpu_runner.is_standalone():
+            _refuse_drafts(args)
+            cpu_runner.select()
         # vLLM's layers then use their PyTorch form.
         args.compilation_config = copy.copy(args.compilation_config)
         args.compilation_config.custom_ops = ["none"]
@@ -35,12 +39,25 @@ class Cpu(Platform):
             raise ConfigError(
                 f"the CPU kernels have no sparse attention for {model.architecture}; use a GPU"
             )
+        if cpu_runner.is_standalone():
+            settings = vllm_config.additional_config
+            vllm_config.additional_config = settings | {
+                "afd": cpu_runner.Selecting(settings["afd"])
+            }
 
     def prepare_process(self) -> None:
         install_kernels()
 
     def claim_device(self, local_rank: int) -> torch.device:
         return torch.device("cpu")
+
+
+def _refuse_drafts(args: Any) -> None:
+    if args.speculative_config or args.spec_method or args.spec_model:
+        raise ConfigError(
+            "speculative decoding (--speculative-config) cannot be used on a CPU with vLLM "
+            f"{releases.installed()}, whose CPU runner has no drafts; use vLLM 0.30 or a GPU"
+        )
 
 
 PLATFORM = Cpu()
