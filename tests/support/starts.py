@@ -34,17 +34,33 @@ def configure_each(model, role, settings):
 def identity_of_shard(name, cache):
     """Of a shard that loads a hub's model from the cache, after the hub has answered 429."""
     from huggingface_hub import constants
-    from vllm.config import model, set_current_vllm_config
+    from vllm.config import model
     from vllm.engine import arg_utils
-
-    from afd_runtime.ffn.shard import load_shard
 
     constants.HF_HUB_CACHE = str(cache)
     # vLLM swallows that error and goes on with the branch's name. Only offline, as the tests are,
     # does it put the cache's folder in place of the model's name.
     model.resolve_revision = lambda _name, revision, _token: revision
     arg_utils.get_model_path = lambda name, _revision: name
-    vllm_config, config = shard_config(name, {}, **ENGINE)
+    return _identity(name)
+
+
+def in_turn(*steps):
+    for step in steps:
+        step()
+
+
+def identity_in_pod(enter, name, **engine):
+    enter()
+    return _identity(name, **engine)
+
+
+def _identity(name, **engine):
+    from vllm.config import set_current_vllm_config
+
+    from afd_runtime.ffn.shard import load_shard
+
+    vllm_config, config = shard_config(name, {}, **engine)
     with set_current_vllm_config(vllm_config):
         identity = load_shard(vllm_config, config, 0).end.identity
     return identity.fingerprint, identity.digests

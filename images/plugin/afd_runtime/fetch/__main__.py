@@ -1,0 +1,5 @@
+import sys
+
+from afd_runtime.fetch.prefetch import main
+
+sys.exit(main())

@@ -1,0 +1,47 @@
+"""Says in the log how far a download has come."""
+
+import threading
+import time
+
+from afd_runtime.log import logger
+
+INTERVAL_SECONDS = 10
+
+
+def size_of(count: float) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"
+
+
+class Progress:
+    """How much a process needs is known only once it has loaded, so there is no percentage."""
+
+    def __init__(self, name: str, whole: int) -> None:
+        self._name, self._whole = name, whole
+        self._fetched = self._found = 0
+        self._began = self._told = time.monotonic()
+        self._lock = threading.Lock()
+
+    def fetched(self, size: int) -> None:
+        self._add(size, 0)
+
+    def found(self, size: int) -> None:
+        self._add(0, size)
+
+    def finish(self) -> None:
+        self._tell("Fetched")
+
+    def _add(self, fetched: int, found: int) -> None:
+        with self._lock:
+            self._fetched += fetched
+            self._found += found
+            if time.monotonic() >= self._told + INTERVAL_SECONDS:
+                self._tell("Still fetching")
+
+    def _tell(self, verb: str) -> None:
+        self._told = time.monotonic()
+        seconds = max(self._told - self._began, 1e-3)
+        logger.info(
+            "%s %s: %s in %.0f s (%s/s), and %s were here already. The whole checkpoint has %s",
+            *(verb, self._name, size_of(self._fetched), seconds, size_of(self._fetched / seconds)),
+            *(size_of(self._found), size_of(self._whole)),
+        )

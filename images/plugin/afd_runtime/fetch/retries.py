@@ -1,0 +1,99 @@
+"""Repeats a request to a hub for as long as its failure may pass.
+
+The hub's library repeats only some of its calls, and between tries it closes the one HTTP client
+that all threads share.
+"""
+
+import contextlib
+import itertools
+import random
+import threading
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+from huggingface_hub.utils import parse_ratelimit_headers
+
+from afd_runtime.log import logger
+
+Result = TypeVar("Result")
+
+# These waits add up to over five minutes, which is the window of the hub's rate limits.
+MOST_TRIES = 12
+FIRST_WAIT_SECONDS = 0.5
+_LONGEST_WAIT_SECONDS = 90
+_LONGEST_ASKED_SECONDS = 600
+_PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+
+
+class FetchError(Exception):
+    """Its text is for the user."""
+
+
+class Interrupted(Exception):
+    """An answer ended early, or its address has expired."""
+
+
+def retrying(
+    what: str, attempt: Callable[[], Result], cancelled: threading.Event | None = None
+) -> Result:
+    cancelled = cancelled or threading.Event()
+    for tries in itertools.count(1):
+        try:
+            return attempt()
+        except FetchError:
+            raise
+        except Exception as error:
+            fault = _passing_fault(error)
+            if fault is None or tries == MOST_TRIES:
+                after = f" in {tries} tries" if fault else ""
+                raise FetchError(f"cannot fetch {what}{after}: {_describe(error)}") from error
+            # The random part keeps a deployment's pods from all coming back at one moment.
+            wait = min(FIRST_WAIT_SECONDS * 2 ** (tries - 1), _LONGEST_WAIT_SECONDS)
+            wait = _asked_wait(fault) + wait * random.uniform(1, 1.25)
+            logger.warning(
+                "Fetching %s: %s. Try %d of %d follows in %.1f s",
+                *(what, _describe(fault), tries + 1, MOST_TRIES, wait),
+            )
+        if cancelled.wait(wait):
+            break
+    raise FetchError(f"{what} is no longer needed")
+
+
+def status_of(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _passing_fault(error: BaseException | None) -> BaseException | None:
+    """The library wraps some errors in its own, so this looks at their causes too."""
+    while error is not None:
+        if status := status_of(error):
+            return error if status in _PASSING or status >= 500 else None
+        # By name, since the library's releases differ in which HTTP client they use.
+        is_network = any(cls.__name__ == "TransportError" for cls in type(error).__mro__)
+        if is_network or isinstance(error, Interrupted | ConnectionError):
+            return error
+        error = error.__cause__
+    return None
+
+
+def _asked_wait(fault: Any) -> float:
+    if not status_of(fault):
+        return 0
+    limit, seconds = parse_ratelimit_headers(fault.response.headers), 0
+    if limit and not limit.remaining:
+        seconds = limit.reset_in_seconds
+    with contextlib.suppress(ValueError):
+        seconds = int(fault.response.headers.get("Retry-After", ""))
+    return min(max(seconds, 0), _LONGEST_ASKED_SECONDS)
+
+
+def _describe(error: BaseException) -> str:
+    """The library's own text would put a signed address into the log."""
+    if not (status := status_of(error)):
+        return f"{type(error).__name__}: {' '.join(str(error).split())}".removesuffix(".")
+    said = getattr(error, "server_message", None)
+    text = f"the hub answered {status}" + (f" ({said})" if said else "")
+    if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND):
+        text += "; check the name and the revision, and give a gated or private model a token"
+    return text
