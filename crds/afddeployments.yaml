@@ -152,10 +152,15 @@ spec:
                     required:
                     - name
                   volume:
-                    description: Any volume source, mounted at /models in every pod. It holds the checkpoint
-                      if `name` is a path, and is otherwise the hub cache.
+                    description: 'Any volume source, mounted at /models in every pod. It holds the checkpoint
+                      if `name` is a path, and is otherwise the hub cache. Unset: each pod fetches its
+                      own tensors from the hub.'
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
+                  prefetch:
+                    description: 'Has one Job download the model into `volume` before any pod that needs
+                      it takes a device. Unset: false.'
+                    type: boolean
                 required:
                 - name
               topology:
@@ -1430,6 +1435,17 @@ spec:
             - fieldPath: .ffn.podTemplate
               message: with topology.colocate, both roles run in one container; move it to engine.podTemplate
               rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.ffn) || !has(self.ffn.podTemplate))'
+            - fieldPath: .model.volume
+              message: 'prefetch needs a volume to fill, such as {persistentVolumeClaim: {claimName: hub-cache}}'
+              rule: '!has(self.model.prefetch) || !self.model.prefetch || has(self.model.volume)'
+            - fieldPath: .model.prefetch
+              message: prefetch needs a name on the hub, and a path has nothing to fetch
+              rule: '!has(self.model.prefetch) || !self.model.prefetch || !self.model.name.matches(''^[/.]'')'
+            - fieldPath: .model.prefetch
+              message: its Job runs the AFD runtime, and upstream images lack it
+              rule: '!has(self.model.prefetch) || !self.model.prefetch || !has(self.connector.name) ||
+                !(self.connector.name in [''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector'', ''CAMP2pAFDConnector'',
+                ''CAMAsyncAFDConnector''])'
           status:
             description: What the operator last saw.
             type: object

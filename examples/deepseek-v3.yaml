@@ -11,6 +11,8 @@ spec:
     maxLength: 32768
     # One download of 690 GB for all pods. The claim must allow ReadWriteMany.
     volume: {persistentVolumeClaim: {claimName: hub-cache}}
+    # A Job downloads it first, so that no GPU is held while that lasts.
+    prefetch: true
   topology:
     attention: {dataParallel: 8}
     ffn: {expertParallel: 16, pods: 2}

@@ -30,6 +30,7 @@ READY = {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]
 UNSCHEDULED = {"podTemplate": {"spec": {"schedulerName": "nobody"}}}
 
 _KINDS = {kind.plural: kind for kind in (*kinds.REQUIRED, *kinds.OPTIONAL, kinds.SECRET)}
+_KINDS["jobs"] = kinds.JOB
 _KINDS["pdb"] = _KINDS["poddisruptionbudgets"]
 
 

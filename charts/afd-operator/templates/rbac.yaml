@@ -32,7 +32,7 @@ rules:
     resources: [{{ $resource }}]
     verbs: [get, list, create, patch, delete]
   {{- end }}
-  {{- range $group, $resource := dict "scheduling.volcano.sh" "podgroups" "scheduling.x-k8s.io" "podgroups" "scheduling.run.ai" "podgroups" "" "podtemplates" "autoscaling.x-k8s.io" "provisioningrequests" "resource.k8s.io" "resourceclaimtemplates" }}
+  {{- range $group, $resource := dict "scheduling.volcano.sh" "podgroups" "scheduling.x-k8s.io" "podgroups" "scheduling.run.ai" "podgroups" "" "podtemplates" "autoscaling.x-k8s.io" "provisioningrequests" "resource.k8s.io" "resourceclaimtemplates" "batch" "jobs" }}
   - apiGroups: [{{ quote $group }}]
     resources: [{{ $resource }}]
     verbs: [get, list, create, delete]

@@ -110,6 +110,17 @@ def weight_settings(arguments: Sequence[str]) -> dict[str, str]:
     return {flag: values[flag] for flag in (*WEIGHT_FLAGS, "--load-format") if values.get(flag)}
 
 
+def draft_model(arguments: Sequence[str]) -> tuple[str, str]:
+    """The name and the revision of the model for speculative decoding. Each is "" if not given."""
+    config: Json = {}
+    for flag in ("--speculative-config", "-sc"):
+        for name, text in _partition(arguments, flag)[1]:
+            if isinstance(value := _nested(name, text or ""), dict):
+                config |= value
+    model = value_of(arguments, "--spec-model") or config.get("model")
+    return str(model or ""), str(config.get("revision") or "")
+
+
 def _weight_flag(argument: str) -> str | None:
     """A whole flag comes before a longer one that it begins, which the table's order ensures."""
     for flag, short_forms in WEIGHT_FLAGS.items():

@@ -13,6 +13,7 @@ from afd_operator.api.connector_settings import ConnectorSettings
 from afd_operator.api.connectors import UPSTREAM, Upstream, VllmVersion
 from afd_operator.api.engine import Device, EngineSettings, SharedSettings
 from afd_operator.api.names import ROLES, Json, Role
+from afd_operator.api.prefetch_rules import prefetch_problems, prefetch_rules
 from afd_operator.api.routing import ServiceSettings
 from afd_operator.api.scheduling import Scheduling
 from afd_operator.api.schema import WORD, Problem, Rule, Schema
@@ -47,11 +48,19 @@ class Model(Schema):
     """The hub token, for a gated or private model."""
     volume: Json | None = None
     """Any volume source, mounted at /models in every pod. It holds the checkpoint if `name` is a
-    path, and is otherwise the hub cache."""
+    path, and is otherwise the hub cache. Unset: each pod fetches its own tensors from the hub."""
+    # The API server would add a default to every resource, and an older operator refuses the field.
+    prefetch: bool | None = None
+    """Has one Job download the model into `volume` before any pod that needs it takes a device.
+    Unset: false."""
 
     @property
     def is_path(self) -> bool:
         return self.name.startswith(("/", "."))
+
+    def for_pods(self) -> Json:
+        """What was written, but for `prefetch`: turning that on or off changes no pod."""
+        return {key: value for key, value in self.written().items() if key != "prefetch"}
 
     def problems(self) -> Iterator[Problem]:
         sources = list((self.volume or {}).values())
@@ -118,7 +127,7 @@ class Spec(Schema):
     autoscaling: Autoscaling | None = None
     """Has an autoscaler move `replicas`."""
 
-    rules = (*connector_rules(), *colocation_rules())
+    rules = (*connector_rules(), *colocation_rules(), *prefetch_rules())
 
     @property
     def connector_name(self) -> str:
@@ -193,6 +202,7 @@ class Spec(Schema):
     def problems(self) -> Iterator[Problem]:
         yield from connector_problems(self)
         yield from colocation_problems(self)
+        yield from prefetch_problems(self)
         yield from self._device_count_problems()
         if (rdma := self.engine.rdma) and rdma.resource_name in map(self.device_resource, ROLES):
             advice = "name the resource of an RDMA device plugin, such as rdma/ib"

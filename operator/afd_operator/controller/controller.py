@@ -19,7 +19,7 @@ from afd_operator.controller.reconcile import Outcome, Reconciliation, Surroundi
 from afd_operator.controller.successors import USE
 from afd_operator.kube.cache import Cache, Key, slim
 from afd_operator.kube.client import Client, Refused, Unanswered
-from afd_operator.kube.kinds import NODE, OPTIONAL, POD, REQUIRED, Kind
+from afd_operator.kube.kinds import JOB, NODE, OPTIONAL, POD, REQUIRED, Kind
 from afd_operator.kube.queue import WorkQueue
 from afd_operator.kube.streams import Streams
 from afd_operator.manifests.defaults import Images
@@ -160,7 +160,7 @@ class Controller:
                         self._cache.forget(kind)
                     hint = "; is the CRD installed? `afd crds` prints it" if missing else ""
                     raise Refused(refusal.status, f"{kind.plural}: {refusal}{hint}") from None
-            for kind in OPTIONAL:
+            for kind in (*OPTIONAL, JOB):
                 # Whatever is wrong with it, only the resources that ask for it need to hear.
                 try:
                     await self._list(kind, scope)

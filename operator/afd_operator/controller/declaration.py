@@ -26,7 +26,9 @@ class Declaration:
         # The names of the revisions that the spec calls for, even if one could not be stored.
         self.wanted: set[str] = set()
         self.invalid: Trouble | None = None
-        self._parsed = self._parse()
+        self.parsed = self._parse()
+        # Set while the spec waits for its prefetch Job.
+        self.held = False
 
     @property
     def generation(self) -> int:
@@ -55,13 +57,25 @@ class Declaration:
         pinned = {role: usable[current[role]] for role in ROLES}
         return Goal(spec["replicas"], topology, rollout, pinned, usable, memory)
 
+    def rendered(self, generation: int) -> dict[Role, Json] | None:
+        """The revisions that the spec calls for, stored or not. None if it is invalid."""
+        if not self.parsed:
+            return None
+        owner = in_generation(self.parsed.metadata, generation)
+        declared = self.parsed.model_copy(update={"metadata": owner})
+        try:
+            return current_revisions(declared, self._images, self.revisions)
+        except InvalidResource as error:
+            self._note_invalid(error)
+            return None
+
     def known(self) -> dict[str, Revision]:
         return {name: Revision.of(body) for name, body in self.revisions.items()}
 
     def valid_part(self) -> AFDDeployment:
         """Enough for the objects that follow from the spec alone."""
-        if self._parsed:
-            return self._parsed
+        if self.parsed:
+            return self.parsed
         spec = self._resource["spec"]
         fields = {key: spec[key] for key in _DECLARED_FIELDS if key in spec}
         fields["model"] = {"name": spec["model"]["name"]}
@@ -85,14 +99,7 @@ class Declaration:
         self.invalid = Trouble("InvalidSpec", str(error)[:4096])
 
     async def _pin(self, generation: int) -> dict[Role, str] | None:
-        if not self._parsed:
-            return None
-        owner = in_generation(self._parsed.metadata, generation)
-        declared = self._parsed.model_copy(update={"metadata": owner})
-        try:
-            current = current_revisions(declared, self._images, self.revisions)
-        except InvalidResource as error:
-            self._note_invalid(error)
+        if self.held or not (current := self.rendered(generation)):
             return None
         wanted = {revision["metadata"]["name"]: revision for revision in current.values()}
         self.wanted = set(wanted)

@@ -12,7 +12,7 @@ from afd_operator.controller import drift
 from afd_operator.controller.events import Events
 from afd_operator.kube.cache import Cache, is_owned
 from afd_operator.kube.client import Client, Refused, Unanswered
-from afd_operator.kube.kinds import COMPANIONS, DEPLOYMENT, Kind, kind_of
+from afd_operator.kube.kinds import COMPANIONS, DEPLOYMENT, JOB, Kind, kind_of
 from afd_operator.planner.troubles import Trouble
 
 Result = TypeVar("Result")
@@ -60,6 +60,9 @@ class Executor:
     async def delete(self, kind: Kind, body: Json, grace: int | None = None) -> bool:
         metadata = body["metadata"]
         options: Json = {"preconditions": {"uid": metadata["uid"]}, "gracePeriodSeconds": grace}
+        if kind == JOB:
+            # A Job alone would by default leave its pod running.
+            options["propagationPolicy"] = "Background"
         try:
             answer = await self._client.request("DELETE", self._path(kind, body), options)
         except (Refused, Unanswered) as error:

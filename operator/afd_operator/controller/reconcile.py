@@ -24,6 +24,7 @@ from afd_operator.controller.nodes import Cordons
 from afd_operator.controller.paths import link_holders
 from afd_operator.controller.pod_writer import PodWriter
 from afd_operator.controller.poller import Inquiry, Poller, Target
+from afd_operator.controller.prefetch import LOOK_AGAIN_SECONDS, Prefetch
 from afd_operator.controller.reporting import as_one, report, worth_telling
 from afd_operator.controller.successors import Unused, spared, successors, with_trouble
 from afd_operator.kube.cache import Cache, Key
@@ -98,8 +99,14 @@ class Reconciliation:
 
     async def run(self, *, may_give_way: bool) -> Outcome:
         """Pods come first, since they take minutes to start and all else takes a moment."""
-        executor, wakes = self._executor, []
+        executor = self._executor
+        wakes: list[float | None] = []
         troubles: list[Trouble | None] = []
+        fetch = await Prefetch(self._around.client, self._cache, executor).follow(self._declaration)
+        if fetch and not fetch.done:
+            self._declaration.held = fetch.holds
+            troubles.append(fetch.failure if fetch.holds else None)
+            wakes.append(time.time() + LOOK_AGAIN_SECONDS)
         goal = await self._declaration.goal(self._declaration.generation)
         if goal:
             goal, step, created = await self._act_on_pods(goal)
@@ -116,7 +123,7 @@ class Reconciliation:
         troubles += [self._declaration.invalid, *executor.obstacles]
         obstacles = worth_telling(filter(None, troubles))
         pods = await self._informed(self._pods())
-        status = status_of(self._resource, goal, pods, as_one(obstacles), time.time())
+        status = status_of(self._resource, goal, pods, as_one(obstacles), time.time(), fetch)
         reported = await report(executor, status, obstacles)
         if executor.unanswered:
             # This has the controller list the pods before it plans for them again.

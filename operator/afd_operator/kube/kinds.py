@@ -38,6 +38,7 @@ DEPLOYMENT = Kind(names.KIND, names.API_VERSION, names.PLURAL, None, read=("spec
 POD = Kind("Pod", "v1", "pods", read=("spec", "status"))
 REVISION = Kind("ControllerRevision", "apps/v1", "controllerrevisions", read=("revision", "data"))
 SERVICE = Kind("Service", "v1", "services", patched=True)
+JOB = Kind("Job", "batch/v1", "jobs", read=("status",))
 NODE = Kind("Node", "v1", "nodes", None)
 SECRET = Kind("Secret", "v1", "secrets")
 EVENT = Kind("Event", "v1", "events")

@@ -60,7 +60,7 @@ def _hash(resource: AFDDeployment, flags: list[list[str]]) -> str:
             resource.metadata.uid,
             resource.metadata.annotations.get(names.RESTART_ANNOTATION),
             spec.accelerator,
-            without(spec.model.written(), "servedName", "tokenSecret"),
+            without(spec.model.for_pods(), "servedName", "tokenSecret"),
             spec.topology.ffn.written(),
             without(spec.connector.written(), "failoverSeconds", "unreadyAfterSeconds"),
             without(spec.engine.written(), "resources", "device", "podTemplate"),

@@ -1,6 +1,6 @@
 """The pod templates that a revision pins."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from afd_operator.api import names
 from afd_operator.api.accelerators import ACCELERATORS
@@ -21,6 +21,7 @@ from afd_operator.manifests.secret import LINK_SECRET_KEY, link_secret_name
 from afd_operator.manifests.service import ffn_service_name, peer_service_name
 from afd_operator.manifests.upstream import FFN_HTTP_PORT
 
+# The runtime fetches only its own tensors if the hub cache is in here, and so ends with the pod.
 _HOME = "/home/afd"
 
 
@@ -57,31 +58,41 @@ def pod_templates(
     return templates
 
 
-def _template(resource: AFDDeployment, defaults: Defaults, place: Place) -> Json:
-    spec = resource.spec
-    command = engine_command(spec, defaults, place)
-    volumes = _volumes(spec)
+def bare_template(resource: AFDDeployment, variables: Mapping[str, str] = {}) -> Json:
+    """What any pod needs that runs the engine's image and reads the model."""
+    volumes = _volumes(resource.spec)
     engine = {
         "name": names.ENGINE_CONTAINER,
-        **_image(spec, place.role, defaults),
-        "command": command.program,
-        "args": command.args,
-        "env": _env(resource, command),
-        "ports": _ports(spec, place),
+        "env": _env(resource, variables),
         "volumeMounts": [mount for mount, _ in volumes],
-        **health.probes(place, upstream=bool(spec.upstream)),
-        **_pre_stop(spec, command, place),
         # Puts the end of the log into the pod's status, and from there into the resource's.
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    pod_spec: Json = {
+    pod_spec = {
         "containers": [engine],
         "volumes": [{"name": mount["name"], **source} for mount, source in volumes],
-        "restartPolicy": "Always",
-        "terminationGracePeriodSeconds": _grace(spec, defaults, place, command),
         "automountServiceAccountToken": False,
         # A Service named vllm would otherwise set VLLM_PORT to something that vLLM rejects.
         "enableServiceLinks": False,
+    }
+    return {"spec": pod_spec}
+
+
+def _template(resource: AFDDeployment, defaults: Defaults, place: Place) -> Json:
+    spec = resource.spec
+    command = engine_command(spec, defaults, place)
+    pod_spec: Json = bare_template(resource, command.env)["spec"]
+    pod_spec["containers"][0] |= {
+        **_image(spec, place.role, defaults),
+        "command": command.program,
+        "args": command.args,
+        "ports": _ports(spec, place),
+        **health.probes(place, upstream=bool(spec.upstream)),
+        **_pre_stop(spec, command, place),
+    }
+    pod_spec |= {
+        "restartPolicy": "Always",
+        "terminationGracePeriodSeconds": _grace(spec, defaults, place, command),
     }
     annotations = {
         "kubectl.kubernetes.io/default-container": names.ENGINE_CONTAINER,
@@ -170,10 +181,10 @@ def _image(spec: Spec, role: Role, defaults: Defaults) -> Json:
     return {"image": own or shared or defaults.image, **policy}
 
 
-def _env(resource: AFDDeployment, command: Command) -> list[Json]:
+def _env(resource: AFDDeployment, variables: Mapping[str, str]) -> list[Json]:
     model = resource.spec.model
     # Any user ID can then run the image, with or without an entry in /etc/passwd.
-    values = {"HOME": _HOME, "USER": "afd", **command.env}
+    values = {"HOME": _HOME, "USER": "afd", **variables}
     if model.volume and not model.is_path:
         values["HF_HUB_CACHE"] = names.MODEL_MOUNT
     sources: Json = {

@@ -9,6 +9,7 @@ from afd_operator.manifests.inference_pool import inference_pool
 from afd_operator.manifests.link import link_of
 from afd_operator.manifests.network_policy import network_policy
 from afd_operator.manifests.pod import GroupManifests
+from afd_operator.manifests.prefetch import prefetch_job
 from afd_operator.manifests.revision import current_revisions, needed_by
 from afd_operator.manifests.secret import link_secret
 from afd_operator.manifests.service import client_service, headless_services
@@ -27,6 +28,8 @@ def render(resource: AFDDeployment, images: Images) -> list[Json]:
         links: dict[str, Role] = {link: "attention" if spec.colocated else "ffn"}
         made = [link_secret(owner, ""), *headless_services(owner, links, collectives=collectives)]
     made += declared_objects(resource, colocated=spec.colocated)
+    if spec.model.prefetch:
+        made.append(prefetch_job(resource, revisions["attention"]))
     for role, revision in revisions.items():
         made += needed_by(revision)
         groups = [GroupManifests(owner, revision, str(each)) for each in range(spec.groups(role))]

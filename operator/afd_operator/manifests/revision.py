@@ -23,9 +23,9 @@ def revision_name(resource: AFDDeployment, role: Role, link: str | None = None) 
     role = "attention" if spec.has_own_sets else role
     written = [link or link_of(resource), *(layer.written() for layer in spec.layers(role))]
     if role == "attention":
-        written += [spec.model.written(), spec.connector.written(), spec.shape(role).written()]
+        written += [spec.model.for_pods(), spec.connector.written(), spec.shape(role).written()]
     else:
-        written.append(without(spec.model.written(), "servedName"))
+        written.append(without(spec.model.for_pods(), "servedName"))
     if spec.has_own_sets:
         written.append(spec.ffn.written())
     written += filter(None, [spec.scheduling.written()])

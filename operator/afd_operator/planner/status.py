@@ -13,6 +13,7 @@ from afd_operator.planner.goal import Goal, Memory
 from afd_operator.planner.paths import paths_of
 from afd_operator.planner.plan import remember
 from afd_operator.planner.pods import Pod, seconds_of
+from afd_operator.planner.prefetch import Fetch
 from afd_operator.planner.troubles import GATED, UNSCHEDULABLE, Trouble
 from afd_operator.planner.units import Group, groups_of
 
@@ -47,9 +48,14 @@ class _Tally:
 
 
 def status_of(
-    resource: Json, goal: Goal | None, pods: Sequence[Pod], obstacle: Trouble | None, now: float
+    resource: Json,
+    goal: Goal | None,
+    pods: Sequence[Pod],
+    obstacle: Trouble | None,
+    now: float,
+    fetch: Fetch | None = None,
 ) -> Json:
-    """`obstacle` is what keeps the operator from acting. There is one whenever `goal` is None."""
+    """`obstacle` is what keeps the operator from acting. With no `goal`, that or `fetch` is why."""
     metadata, before = resource["metadata"], resource.get("status", {})
     groups = {role: [g for g in groups_of(pods, role) if g.pods] for role in ROLES}
     groups["ffn"] += (group for group in groups["attention"] if group.fixed)
@@ -77,7 +83,8 @@ def status_of(
     if paths:
         status["paths"] = paths
 
-    settled = servers.settled and sets.settled and not obstacle
+    awaited = fetch.told if fetch and fetch.holds else None
+    settled = servers.settled and sets.settled and not obstacle and not awaited
     counts = f"{servers}; {sets}"
     step = "AsDeclared" if settled else _step(tallies, pods, goal, now)
     trouble = obstacle or _pod_trouble(pods)
@@ -87,18 +94,21 @@ def status_of(
     if held_back and trouble and trouble.reason in (UNSCHEDULABLE, GATED):
         trouble = Trouble(trouble.reason, trouble.message + _HELD_BACK)
 
-    working = not (settled or obstacle or step == "Paused")
-    progressing = _Verdict(working, *(obstacle.told if obstacle else (step, counts)))
-    if working and goal:
+    work = awaited or (step, counts)
+    working = not (settled or obstacle or work[0] == "Paused")
+    progressing = _Verdict(working, *(obstacle.told if obstacle else work))
+    # A download may take hours and shows no steps here, so it has no deadline.
+    if working and goal and not awaited:
         since = None if _advanced(before, status) else before.get("lastProgressTime")
         status["lastProgressTime"] = since or _timestamp(now)
         if since and now >= seconds_of(since) + goal.rollout.progress_deadline_seconds:
             overdue = Trouble("ProgressDeadlineExceeded", f"no progress since {since}: {counts}")
             progressing, trouble = _Verdict(False, *overdue.told), trouble or overdue
-    # A slow link still serves, so it leaves the other conditions alone.
-    fault = trouble or fallback
+    # A slow link still serves, as do pods that came before a Job that fails. Both leave the other
+    # conditions alone.
+    fault = trouble or fallback or (fetch.failure if fetch else None)
     verdicts = {
-        "Ready": _Verdict(settled, *(trouble.told if trouble else (step, counts))),
+        "Ready": _Verdict(settled, *(trouble.told if trouble else work)),
         "Available": _Verdict(*_availability(groups, servers.wanted if goal else None), counts),
         "Progressing": progressing,
         "Degraded": _Verdict(

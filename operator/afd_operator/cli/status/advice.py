@@ -2,6 +2,9 @@
 
 _LOGS = "kubectl logs -n {namespace} {pod}"
 _DESCRIBE = "kubectl describe pod -n {namespace} {pod}"
+_JOB_LOGS = (
+    "kubectl logs -n {namespace} -l serving.afd.dev/deployment={name},batch.kubernetes.io/job-name"
+)
 _OPERATOR = "kubectl get pods -A -l app.kubernetes.io/name=afd-operator"
 
 _ADVICE = {
@@ -31,6 +34,11 @@ _ADVICE = {
     ),
     ("Crashed",): f"Read the whole log: {_LOGS}, with --previous if it has restarted.",
     ("ModelNotFound",): "Correct spec.model.name, or copy the checkpoint into spec.model.volume.",
+    ("Prefetching",): f"Follow the download: {_JOB_LOGS} -f",
+    ("PrefetchFailed",): (
+        "Check spec.model: its name, revision, tokenSecret and volume. The Job keeps trying, and "
+        f"its log has more: {_JOB_LOGS}"
+    ),
     ("SetNotReached",): "Let the servers reach the pod's ports 7100 and up, or delete the pod.",
     ("PodsVanish",): "See what deletes or edits them: kubectl get events -n {namespace}",
     ("Evicted",): "Raise resources.requests. With no spec.model.volume, downloads fill the disk.",

@@ -8,6 +8,7 @@ from afd_operator.api.names import Json, Role
 from afd_operator.cli.status.advice import advice_for
 from afd_operator.cli.status.observation import Observation
 from afd_operator.planner.pods import Pod
+from afd_operator.planner.prefetch import FETCHING
 from afd_operator.planner.troubles import Trouble
 from afd_operator.planner.units import Group, groups_of
 
@@ -176,11 +177,12 @@ def _own_troubles(conditions: dict[str, Json], is_current: bool) -> Iterator[Tro
         yield _NOT_OBSERVED
         return
     for kind, condition in conditions.items():
-        stalled = kind == "Progressing" and condition["reason"] in (
+        is_held = kind == "Progressing" and condition["reason"] in (
             "Paused",
+            FETCHING,
             "ProgressDeadlineExceeded",
         )
-        if stalled or (kind, condition["status"]) == ("Degraded", "True"):
+        if is_held or (kind, condition["status"]) == ("Degraded", "True"):
             yield Trouble(condition["reason"], condition["message"])
 
 

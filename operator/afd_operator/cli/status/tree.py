@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterator
 
 from afd_operator.cli.status.report import Finding, GroupView, PodView, Report
+from afd_operator.planner.prefetch import FETCHING
 
 _GREEN, _YELLOW, _RED = 32, 33, 31
 _COLOURS = {"Ready": _GREEN} | dict.fromkeys(("Pending", "Starting", "Stopping"), _YELLOW)
@@ -34,7 +35,8 @@ def drawn(report: Report, encoding: str, *, colour: bool) -> str:
         return f"{noun} {group.id}: {', '.join(notes)}", [*map(of_pod, group.pods)]
 
     verdict = "Ready" if report.ready else f"Not ready ({report.reason})"
-    code = _GREEN if report.ready else _RED if report.troubles else _YELLOW
+    is_failing = any(finding.reason != FETCHING for finding in report.troubles)
+    code = _GREEN if report.ready else _RED if is_failing else _YELLOW
     lines = [
         f"{report.namespace}/{report.name}: {painted(verdict, code)}",
         _plain(f"Model:   {report.model}"),
@@ -51,7 +53,8 @@ def drawn(report: Report, encoding: str, *, colour: bool) -> str:
         if groups:
             lines += ["", title, *_lines([of_group(noun, group) for group in groups])]
     for finding in report.troubles:
-        lines += ["", painted(_plain(finding.reason), _RED) + _sufferers(finding)]
+        title = painted(_plain(finding.reason), _YELLOW if finding.reason == FETCHING else _RED)
+        lines += ["", title + _sufferers(finding)]
         lines += [textwrap.indent(_plain(finding.message), "  "), f"  Try: {finding.advice}"]
     text = "\n".join(lines)
     if "utf" not in encoding.lower():

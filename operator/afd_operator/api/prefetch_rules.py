@@ -1,0 +1,71 @@
+"""What `model.prefetch` asks of the rest of a spec."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from afd_operator.api import arguments
+from afd_operator.api.connectors import UPSTREAM
+from afd_operator.api.names import MODEL_MOUNT, ROLES
+from afd_operator.api.schema import Problem, Rule
+
+if TYPE_CHECKING:
+    from afd_operator.api.spec import Spec
+
+_OFF = "!has(self.model.prefetch) || !self.model.prefetch"
+_CLAIM = "such as {persistentVolumeClaim: {claimName: hub-cache}}"
+# Each pod gets its own copy of these, or cannot write to them.
+_UNSHARED_SOURCES = (
+    *("emptyDir", "ephemeral", "configMap", "secret", "projected", "downwardAPI", "image"),
+    "gitRepo",
+)
+_NEEDS_VOLUME = f"prefetch needs a volume to fill, {_CLAIM}"
+_NEEDS_HUB = "prefetch needs a name on the hub, and a path has nothing to fetch"
+_NEEDS_RUNTIME = "its Job runs the AFD runtime, and upstream images lack it"
+
+
+def prefetch_rules() -> Iterator[Rule]:
+    yield Rule(
+        "model.volume",
+        f"{_OFF} || has(self.model.volume)",
+        _NEEDS_VOLUME,
+        lambda s: _NEEDS_VOLUME if s.model.prefetch and s.model.volume is None else None,
+    )
+    yield Rule(
+        "model.prefetch",
+        f"{_OFF} || !self.model.name.matches('^[/.]')",
+        _NEEDS_HUB,
+        lambda s: (
+            f"{s.model.name} is a path, so there is nothing to fetch; remove prefetch"
+            if s.model.prefetch and s.model.is_path
+            else None
+        ),
+    )
+    yield Rule(
+        "model.prefetch",
+        f"{_OFF} || !has(self.connector.name) || !(self.connector.name in {[*UPSTREAM]})",
+        _NEEDS_RUNTIME,
+        lambda s: (
+            f"cannot be used with {s.connector.name}: {_NEEDS_RUNTIME}; remove it"
+            if s.model.prefetch and s.connector.name in UPSTREAM
+            else None
+        ),
+    )
+
+
+def prefetch_problems(spec: "Spec") -> Iterator[Problem]:
+    if not spec.model.prefetch:
+        return
+    for kind, source in (spec.model.volume or {}).items():
+        if kind in _UNSHARED_SOURCES:
+            advice = f"use one that they share and that it can write to, {_CLAIM}"
+            yield Problem("model.volume", f"prefetch cannot fill {kind} for other pods; {advice}")
+        elif isinstance(source, dict) and source.get("readOnly"):
+            yield Problem(f"model.volume.{kind}.readOnly", "prefetch has to write; remove it")
+    for name in ("engine", *ROLES):
+        if arguments.value_of(getattr(spec, name).args, "--download-dir"):
+            fault = f"--download-dir would pass over what prefetch puts in {MODEL_MOUNT}"
+            yield Problem(f"{name}.args", f"{fault}; remove it")
+    variables = {spec.variable(role, "VLLM_USE_MODELSCOPE") for role in ROLES}
+    for field, value in sorted(variables, key=str):
+        if (value or "").lower() in ("1", "true"):
+            yield Problem(field, "prefetch cannot fetch from ModelScope; remove either")
