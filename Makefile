@@ -7,6 +7,13 @@ SITE := -c 'import site; print(site.getsitepackages()[0])'
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
+PYTEST_035 := PATH="$(CURDIR)/$(BIN_035):$$PATH" python -m pytest
+SPLIT := tests/plugin/test_families.py::test_a_split_model_answers_as_the_unsplit_one
+FEW_ON_035 := tests/plugin/test_vllm_compat.py tests/plugin/test_cpu_sampling.py \
+	'$(SPLIT)[deepseek_v3-gate-ffn-2x1]' '$(SPLIT)[qwen3_moe-async-3x1]'
+# Ascend, and drafts on a CPU, are refused on 0.35.
+ONLY_ON_030 := $(wildcard tests/plugin/test_ascend_*.py tests/plugin/test_draft*.py)
+
 .PHONY: setup setup-0.35 lint check test test-0.35 test-images demo images
 
 setup: .venv/installed
@@ -42,10 +49,11 @@ check: lint
 
 test: lint setup-0.35
 	$(BIN)/pytest
+	$(PYTEST_035) $(FEW_ON_035)
 
-# Every model test on vLLM 0.35, of which `make test` runs a few.
+# The model tests on vLLM 0.35, of which `make test` runs a few.
 test-0.35: setup-0.35
-	PATH="$(CURDIR)/$(BIN_035):$$PATH" python -m pytest -m 'model and not cluster' tests/plugin
+	$(PYTEST_035) -m 'model and not cluster' tests/plugin $(addprefix --ignore=,$(ONLY_ON_030))
 
 # Builds the operator and cpu images with buildah, and serves a model from them in the sandbox.
 test-images: setup
@@ -55,6 +63,7 @@ demo: setup
 	@$(BIN)/afd sandbox demo -f examples/granite-cpu.yaml
 
 # make images REGISTRY=example.com/team [IMAGES="operator cuda"] [PUSH=1] [BASE_IMAGE_cuda=...]
+# VLLM_VERSION=0.35.0 chooses the release in the cuda and cpu images.
 IMAGES ?= operator cuda ascend cpu
 TAG ?= $(shell sed -n 's/^appVersion: //p' charts/afd-operator/Chart.yaml)
 # The docker client is often there with no engine behind it.
@@ -65,6 +74,10 @@ images: $(IMAGES:%=image-%)
 image-%: images/%/Dockerfile
 	$(if $(REGISTRY),,$(error REGISTRY is not set; use: make images REGISTRY=example.com/team))
 	$(if $(BUILDER),,$(error Building needs a running docker, or buildah))
+	$(if $(and $(filter ascend,$*),$(filter-out 0.30.0,$(VLLM_VERSION))),\
+		$(error The ascend image needs vLLM 0.30.0; use: IMAGES="operator cuda cpu"))
 	$(BUILDER) build --file $< --tag $(REGISTRY:/=)/afd-$*:$(TAG) \
-		$(addprefix --build-arg BASE_IMAGE=,$(BASE_IMAGE_$*)) $(BUILD_FLAGS) .
+		$(addprefix --build-arg BASE_IMAGE=,$(BASE_IMAGE_$*)) \
+		$(if $(filter cpu cuda,$*),$(addprefix --build-arg VLLM_VERSION=,$(VLLM_VERSION))) \
+		$(BUILD_FLAGS) .
 	$(if $(filter-out 0,$(PUSH)),$(BUILDER) push $(REGISTRY:/=)/afd-$*:$(TAG))

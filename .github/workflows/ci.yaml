@@ -23,7 +23,7 @@ jobs:
       - uses: ./.github/actions/make-room
       - uses: actions/setup-python@v5
         with: {python-version: "3.11"}
-      - run: make setup
+      - run: make setup setup-0.35
       - name: Test
         # The sandbox needs root, and the operator's pod reads the checkout as another user.
         run: |

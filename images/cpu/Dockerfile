@@ -6,9 +6,11 @@ LABEL org.opencontainers.image.title="afd-cpu" \
       org.opencontainers.image.description="vLLM and the AFD plugin, for trials with no accelerator"
 # Plain PyPI's torch is a CUDA build; name an index with CPU builds to save several gigabytes.
 ARG PIP_EXTRA_INDEX_URL
+# 0.30.0 or 0.35.0.
+ARG VLLM_VERSION=0.30.0
 ENV PATH=/opt/afd/bin:$PATH PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 VLLM_TARGET_DEVICE=cpu
 COPY images/cpu/install_vllm.py /opt/afd/
-RUN python3 -m venv /opt/afd && python /opt/afd/install_vllm.py
+RUN python3 -m venv /opt/afd && python /opt/afd/install_vllm.py "$VLLM_VERSION"
 COPY images/plugin /tmp/plugin
 RUN pip install --no-warn-conflicts '/tmp/plugin[nixl]' && rm -r /tmp/plugin
 # A library that the base lacks should fail the build, not every pod.

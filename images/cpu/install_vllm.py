@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 RELEASES = ("0.30.0", "0.35.0")
 # 0.35 asks for torch 2.14, but only its compiled kernels need that, and a CPU loads none of them.
@@ -39,26 +40,21 @@ def install_vllm(release: str) -> None:
 
 
 def install_torchvision() -> None:
-    """One made for another build of torch fails to import, and takes transformers down with it."""
+    """Image processors need its transforms, which are plain Python.
+
+    Its compiled ops load only beside the build of torch that they were made for. Its import fails
+    when it describes those ops to the compiler, so that one module is emptied.
+    """
     pip("install", "--no-deps", TORCHVISION)
-    tried = subprocess.run([sys.executable, "-c", "import torchvision"], capture_output=True)
-    if tried.returncode:
-        pip("uninstall", "--yes", "torchvision")
-        print(
-            "Left out torchvision, which does not import beside this build of torch. Models whose "
-            "image processor needs it will not start. Take both from one index to have it.",
-            file=sys.stderr,
-        )
+    package = metadata.distribution("torchvision")
+    Path(str(package.locate_file("torchvision/_meta_registrations.py"))).write_text("")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("release", nargs="?", choices=RELEASES, default=RELEASES[0])
-    parser.add_argument("--torchvision", action="store_true", help="add it, if it imports")
-    arguments = parser.parse_args()
-    install_vllm(arguments.release)
-    if arguments.torchvision:
-        install_torchvision()
+    install_vllm(parser.parse_args().release)
+    install_torchvision()
 
 
 if __name__ == "__main__":

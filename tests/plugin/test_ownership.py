@@ -1,7 +1,7 @@
 import pytest
 
 from afd_runtime.config import AFDConfig
-from afd_runtime.split.ownership import Share, experts_of, locate
+from afd_runtime.split.ownership import Layout, Share, experts_of
 
 MODES = [
     {},
@@ -52,5 +52,5 @@ def test_every_expert_has_one_shard_and_counts_differ_by_one_at_most(experts, sh
 
 
 def test_a_name_that_only_resembles_a_block_is_outside():
-    assert locate("model.sublayers.3.mlp.weight") is None
-    assert locate("model.layers.3.mlp_norm.weight") is None
+    assert Layout().locate("model.sublayers.3.mlp.weight") is None
+    assert Layout().locate("model.layers.3.mlp_norm.weight") is None

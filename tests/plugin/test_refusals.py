@@ -15,7 +15,6 @@ pytestmark = pytest.mark.model
 
 FEATURES = {
     "LoRA": {"enable_lora": True},
-    "draft layers": {"speculative_config": {"method": "mtp", "num_speculative_tokens": 1}},
     "pipeline parallelism": {"pipeline_parallel_size": 2},
     "EPLB": {"enable_eplb": True},
     "dual-batch overlap": {"enable_dbo": True},

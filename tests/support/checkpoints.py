@@ -6,7 +6,7 @@ import torch
 import transformers
 
 VOCABULARY = 512
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "hidden_size": 128,
     "intermediate_size": 256,
@@ -21,8 +21,8 @@ _COMMON = {
     "pad_token_id": None,
 }
 # Seven experts are divided evenly by no number of shards.
-_SEVEN = {"num_experts_per_tok": 3, "moe_intermediate_size": 64}
-_GROUPED = {
+SEVEN = {"num_experts_per_tok": 3, "moe_intermediate_size": 64}
+GROUPED = {
     "n_routed_experts": 8,
     "n_shared_experts": 2,
     "num_experts_per_tok": 3,
@@ -33,7 +33,7 @@ _GROUPED = {
     "topk_group": 1,
     "norm_topk_prob": True,
 }
-_LATENT_ATTENTION = {
+LATENT_ATTENTION = {
     "num_key_value_heads": 4,
     "kv_lora_rank": 512,
     "qk_rope_head_dim": 64,
@@ -41,15 +41,15 @@ _LATENT_ATTENTION = {
     "v_head_dim": 128,
 }
 _UNGROUPED = {"n_group": 1, "topk_method": "greedy", "norm_topk_prob": False}
-_BIASED = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
+BIASED = {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 
 FAMILIES = {
-    "deepseek_v2": _GROUPED | _LATENT_ATTENTION | _UNGROUPED | {"q_lora_rank": None},
-    "deepseek_v3": _GROUPED | _LATENT_ATTENTION | _BIASED | {"q_lora_rank": 128},
-    "qwen2_moe": _SEVEN
+    "deepseek_v2": GROUPED | LATENT_ATTENTION | _UNGROUPED | {"q_lora_rank": None},
+    "deepseek_v3": GROUPED | LATENT_ATTENTION | BIASED | {"q_lora_rank": 128},
+    "qwen2_moe": SEVEN
     | {"num_experts": 7, "shared_expert_intermediate_size": 128, "mlp_only_layers": [2]},
-    "qwen3_moe": _SEVEN | {"num_experts": 7, "head_dim": 32, "norm_topk_prob": True},
-    "glm4_moe": _GROUPED | {"head_dim": 32},
+    "qwen3_moe": SEVEN | {"num_experts": 7, "head_dim": 32, "norm_topk_prob": True},
+    "glm4_moe": GROUPED | {"head_dim": 32},
     "mixtral": {"num_local_experts": 7, "num_experts_per_tok": 2, "sliding_window": 24},
     "olmoe": {"num_experts": 7, "num_experts_per_tok": 3, "num_key_value_heads": 4},
     "granitemoe": {
@@ -64,15 +64,27 @@ FAMILIES = {
 
 
 def write_checkpoint(family, folder, seed=0, **overrides):
-    config = transformers.AutoConfig.for_model(family, **_COMMON | FAMILIES[family] | overrides)
+    settings = COMMON | FAMILIES.get(family, {}) | overrides
+    return save_random_model(transformers.AutoConfig.for_model(family, **settings), folder, seed)
+
+
+def _model_class(config):
+    if hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def save_random_model(config, folder, seed=0):
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model = _model_class(config).from_config(config, dtype=torch.float32)
     for name, tensor in model.state_dict().items():
-        # Both start as zeros in some families, which would hide their loss.
+        # These start as zeros or ones in some families, which would hide their loss.
         if name.endswith("bias"):
             tensor.normal_(0, 0.2)
         elif name.endswith(("gate.weight", "router.weight")):
-            tensor.normal_(0, config.initializer_range)
+            tensor.normal_(0, config.get_text_config().initializer_range)
+        elif name.endswith("per_expert_scale"):
+            tensor.normal_(1, 0.2)
     model.save_pretrained(folder)
     return folder
 
@@ -84,7 +96,8 @@ def prompts(lengths=(1, 2, 7, 18, 41), seed=0):
 
 @functools.cache
 def _unsplit(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model_class = _model_class(transformers.AutoConfig.from_pretrained(folder))
+    return model_class.from_pretrained(folder, dtype=torch.float32)
 
 
 @torch.inference_mode()

@@ -93,7 +93,7 @@ def without_marlin():
 
 def load_as_a_world_of_one():
     """A planted fault."""
-    from afd_runtime.split import model
+    from afd_runtime.split import loading
 
     without_marlin()
-    model.as_rank_of_set = contextlib.nullcontext
+    loading.as_rank_of_set = contextlib.nullcontext

@@ -8,6 +8,7 @@ from afd_runtime import platforms
 from afd_runtime.config import AFDConfig, ConfigError, link_secret
 from afd_runtime.connectors.registry import CONNECTORS
 from afd_runtime.log import logger
+from afd_runtime.split.draft_refusals import check_drafts
 from afd_runtime.vllm_compat.names import (
     CompilationMode,
     CUDAGraphMode,
@@ -20,7 +21,7 @@ EAGER_KEY = "afd_eager"
 REMOTE_OP = "vllm::afd_remote_ffn"
 _GLOO_SECONDS = 1800
 _RUNNER_V2 = "VLLM_USE_V2_MODEL_RUNNER"
-_DRAFTS_WITHOUT_A_MODEL = ("ngram", "ngram_gpu", "suffix")
+_DRAFT_ARGUMENTS = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
 
 
 class _Refusal(NamedTuple):
@@ -29,21 +30,8 @@ class _Refusal(NamedTuple):
     why: str
 
 
-def _drafts_with_a_model(args: Any) -> bool:
-    settings = args.speculative_config or {}
-    method = settings.get("method") or args.spec_method or settings.get("model")
-    return bool(settings or args.spec_method or args.spec_model) and (
-        method not in _DRAFTS_WITHOUT_A_MODEL
-    )
-
-
 _BOTH_ROLES = (
     _Refusal(lambda a: a.enable_lora, "LoRA (--enable-lora)", "shards serve one set of weights"),
-    _Refusal(
-        _drafts_with_a_model,
-        "speculative decoding with draft layers (--speculative-config)",
-        f"use one of the methods {', '.join(_DRAFTS_WITHOUT_A_MODEL)}",
-    ),
     _Refusal(
         lambda a: a.pipeline_parallel_size > 1,
         "pipeline parallelism (--pipeline-parallel-size)",
@@ -99,6 +87,10 @@ def adjust_arguments(args: Any, config: AFDConfig) -> None:
         args.additional_config = {EAGER_KEY: args.enforce_eager, **args.additional_config}
         args.enforce_eager = True
         args.enable_expert_parallel = False
+        # Users give both roles the same arguments, but only attention drafts.
+        for name in _DRAFT_ARGUMENTS:
+            setattr(args, name, None)
+        args.per_request_spec_decode_metrics = "none"
     elif config.failover_seconds > _GLOO_SECONDS / 2 and not args.cpu_distributed_timeout_seconds:
         # While one data-parallel rank waits for a set, the others wait for it.
         args.cpu_distributed_timeout_seconds = int(config.failover_seconds) + _GLOO_SECONDS
@@ -108,6 +100,11 @@ def adjust_arguments(args: Any, config: AFDConfig) -> None:
 
 
 def _use_dual_batches(args: Any, config: AFDConfig, device: str) -> None:
+    if any(getattr(args, name) for name in _DRAFT_ARGUMENTS):
+        raise ConfigError(
+            "afd.microbatches: 2 cannot be used with speculative decoding (--speculative-config): "
+            "vLLM cannot halve a batch that has draft tokens; use one or the other"
+        )
     if device != "cuda" or not CONNECTORS[config.connector].fits_in_graphs:
         raise ConfigError(
             f"afd.microbatches: 2 cannot overlap anything with {config.connector} on {device}; "
@@ -145,15 +142,12 @@ def _check_batches_can_be_halved(vllm_config: Any) -> None:
 
 
 def adjust_config(vllm_config: Any, config: AFDConfig) -> None:
-    model = vllm_config.model_config
-    if model.is_multimodal_model or model.using_transformers_backend():
-        raise ConfigError(
-            f"{model.architecture} cannot be split: only vLLM's own text models can, "
-            "not multimodal ones or those that run on the Transformers backend"
-        )
     platforms.current().adjust_config(vllm_config, config)
     if config.role == "ffn":
+        # A checkpoint in the `speculators` format turns drafts on with no argument.
+        vllm_config.speculative_config = None
         return
+    check_drafts(vllm_config, current_platform.device_type)
     parallel = vllm_config.parallel_config
     # For a dense model, vLLM hides data parallelism from its workers.
     pod_ranks = max(parallel.data_parallel_size_local, 1) * parallel.local_world_size

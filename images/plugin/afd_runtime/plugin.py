@@ -3,13 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-from afd_runtime.config import AFDConfig
+from afd_runtime.config import AFDConfig, ConfigError
+from afd_runtime.log import logger
 from afd_runtime.vllm_compat import releases
 from afd_runtime.vllm_compat.engine_args import around_engine_config
 
 
 def register() -> None:
-    around_engine_config(_configure_role)
+    try:
+        around_engine_config(_configure_role)
+    except (ConfigError, ImportError) as error:
+        # vLLM loads every plugin, so raising would also stop servers that want no split.
+        logger.warning("The AFD plugin is off, and an afd key will be ignored: %s", error)
 
 
 def _configure_role(engine_args: Any, create: Callable[[], Any]) -> Any:

@@ -136,6 +136,26 @@ class RoutedCall(LogitsCall):
             (output[mine] if self._shared_is_whole else output).add_(local)
 
 
+class ChosenCall(RoutedCall):
+    """`async` for a block that chooses its experts: their weights and ids are the op's inputs."""
+
+    def _values(
+        self, hidden: torch.Tensor, logits: torch.Tensor | None, token_ids: torch.Tensor | None
+    ) -> Values:
+        assert logits is not None and token_ids is not None
+        return {"hidden": hidden, "expert_ids": token_ids, "expert_weights": logits}
+
+
+class LatentCall(RoutedCall):
+    """`async` for latent experts. The scale and shared experts belong with their projections."""
+
+    def _meanwhile(self, hidden: torch.Tensor, mine: slice) -> torch.Tensor | None:
+        return None
+
+    def _combine(self, output: torch.Tensor, local: torch.Tensor | None, mine: slice) -> None:
+        pass
+
+
 def _experts_by_shard(config: AFDConfig, experts: int) -> torch.Tensor:
     """holds[shard, expert]. The extra column, which no shard holds, is padding's expert -1."""
     holds = torch.zeros(config.shards, experts + 1, dtype=torch.bool, device="cpu")

@@ -1,41 +1,85 @@
 """Turns a skeleton into attention's model."""
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import nn
 
-from afd_runtime.attention.calls import BlockCall, LogitsCall, Rank, RoutedCall
-from afd_runtime.attention.modules import RemoteBlock, RemoteExperts, Stub
-from afd_runtime.config import ConfigError
+from afd_runtime.attention.calls import (
+    BlockCall,
+    ChosenCall,
+    LatentCall,
+    LogitsCall,
+    Rank,
+    RoutedCall,
+)
+from afd_runtime.attention.modules import (
+    RemoteBlock,
+    RemoteChosenExperts,
+    RemoteExperts,
+    RemoteLatentExperts,
+    Stub,
+)
+from afd_runtime.config import AFDConfig, ConfigError
 from afd_runtime.split.blocks import Block, is_whole, output_projection
 from afd_runtime.split.families import family_of
 from afd_runtime.split.model import Skeleton
-from afd_runtime.split.ownership import Part, locate
+from afd_runtime.split.ownership import Layout, Part, part_of
 from afd_runtime.vllm_compat.lone_token import share_lone_tokens
 
 
 def attention_model(skeleton: Skeleton, rank: Rank, device: torch.device) -> nn.Module:
     config = skeleton.share.config
-    family = family_of(skeleton.vllm_config.model_config.hf_config.model_type)
+    family = family_of(skeleton.vllm_config.model_config)
     for block in skeleton.blocks:
         if not config.compute_gate_on_attention:
-            stub = _stub(block, rank, before_chunking=family.chunks_rows_itself)
+            stub = _whole_block_stub(block, rank, before_chunking=family.chunks_rows_itself)
             RemoteBlock.take_over(block.module, stub.bind(BlockCall(block, rank)))
         elif block.runner is not None:
-            if config.async_dispatch:
-                _check_shared_experts(block)
-                call: BlockCall = RoutedCall(block, rank, config, device)
-            else:
-                call = LogitsCall(block, rank)
-                for name in block.children(Part.SHARED):
-                    setattr(block.module, name, None)
-            stub = _stub(block, rank, before_chunking=False).bind(call)
-            block.module.experts = RemoteExperts(stub, runs_router=block.runner.gate is not None)
-    _forget_experts(skeleton.model, skeleton.vllm_config.compilation_config)
+            experts = _remote_experts(block, rank, config, device)
+            # A few models keep their correction bias nowhere but with the experts.
+            for name, parameter in block.named_parameters():
+                if name.startswith("experts.") and part_of(name) is Part.SELECTION:
+                    experts.register_parameter(name.rpartition(".")[2], parameter)
+            block.module.experts = experts
+    _forget_experts(skeleton.model, skeleton.vllm_config.compilation_config, skeleton.share.layout)
     model: nn.Module = skeleton.model
     share_lone_tokens(model)
     return model
+
+
+def _remote_experts(block: Block, rank: Rank, config: AFDConfig, device: torch.device) -> nn.Module:
+    stub = _stub(block, rank, before_chunking=False)
+    if not config.async_dispatch:
+        stub.bind(LogitsCall(block, rank))
+        for name in block.children(Part.SHARED):
+            setattr(block.module, name, None)
+        return RemoteExperts(stub, block.runner)
+    _check_shared_experts(block)
+    if block.is_latent:
+        if stub.rows_are_shared and not stub.reduces:
+            raise ConfigError(
+                f"{block.name} projects its experts' sum and leaves the all-reduce for later; "
+                "turn off tensor parallelism or async"
+            )
+        return RemoteLatentExperts(stub.bind(LatentCall(block, rank, config, device)), block)
+    if block.chooses_experts:
+        return RemoteChosenExperts(stub.bind(ChosenCall(block, rank, config, device)))
+    return RemoteExperts(stub.bind(RoutedCall(block, rank, config, device)), block.runner)
+
+
+def _whole_block_stub(block: Block, rank: Rank, before_chunking: bool) -> Stub:
+    """The block's own code no longer runs here, so the stub must do its all-reduce for it."""
+    stub = _stub(block, rank, before_chunking)
+    if rank.count == 1 or not block.reduces_itself:
+        return stub
+    if not hasattr(block.module, "reduce_results"):
+        raise ConfigError(
+            f"{block.name} sums over tensor-parallel ranks in a way of its own; "
+            "use gate: attention, or turn off tensor parallelism"
+        )
+    return dataclasses.replace(stub, reduces=block.module.reduce_results)
 
 
 def _stub(block: Block, rank: Rank, before_chunking: bool) -> Stub:
@@ -58,9 +102,9 @@ def _check_shared_experts(block: Block) -> None:
         )
 
 
-def _forget_experts(model: Any, compilation: Any) -> None:
+def _forget_experts(model: Any, compilation: Any, layout: Layout) -> None:
     """The engine would otherwise warm up and inspect experts that are not here."""
-    for name in [name for name in compilation.static_forward_context if locate(name)]:
+    for name in [name for name in compilation.static_forward_context if layout.locate(name)]:
         del compilation.static_forward_context[name]
     compilation.static_all_moe_layers.clear()
     for module in model.modules():

@@ -1,12 +1,15 @@
 """The modules that stand where FFN weights were, and the custom op that they call."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from afd_runtime.attention.calls import BlockCall
+from afd_runtime.config import ConfigError
+from afd_runtime.split.blocks import Block, is_whole
+from afd_runtime.vllm_compat import moe
 from afd_runtime.vllm_compat.names import (
     LayerNameType,
     direct_register_custom_op,
@@ -76,14 +79,22 @@ class RemoteBlock(nn.Module):
         if original not in _REMOTE_CLASSES:
             _REMOTE_CLASSES[original] = type(f"Remote{original.__name__}", (cls, original), {})
         block.__class__ = _REMOTE_CLASSES[original]
+        # The Transformers backend gives single blocks a `forward` of their own.
+        vars(block).pop("forward", None)
+        for child in block.children():
+            vars(child)["forward"] = _not_here
+        # Layers read settings from a block's children, so those stay, as plain attributes that
+        # no loader or engine finds.
+        vars(block).update(block._modules, afd_stub=stub)
         for members in (block._modules, block._parameters, block._buffers):
             members.clear()
-        vars(block)["afd_stub"] = stub
 
     def forward(
         self,
         hidden_states: torch.Tensor,
         input_ids: torch.Tensor | None = None,
+        mega_gate_metadata: None = None,
+        *,
         already_sequence_parallel: bool = False,
     ) -> torch.Tensor:
         return self.afd_stub.run(hidden_states, None, input_ids, already_sequence_parallel)
@@ -92,18 +103,67 @@ class RemoteBlock(nn.Module):
 _REMOTE_CLASSES: dict[type, Any] = {}
 
 
+def _not_here(*_: object, **__: object) -> NoReturn:
+    raise ConfigError("this model calls a part of an FFN block from outside, so it cannot be split")
+
+
 class RemoteExperts(nn.Module):
     """Stands for vLLM's MoERunner in a block whose own forward still runs."""
 
-    def __init__(self, stub: Stub, runs_router: bool) -> None:
+    def __init__(self, stub: Stub, runner: Any) -> None:
         super().__init__()
         self.stub = stub
-        self.runs_router = runs_router
+        self.runs_router = runner.gate is not None
+        self.moe_config = runner.moe_config
 
     def forward(
         self,
         hidden_states: torch.Tensor,
         router_logits: torch.Tensor,
         input_ids: torch.Tensor | None = None,
+        shared_experts_input: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        """With no latent projection, the shared experts' input is `hidden_states` again."""
         return self.stub.run(hidden_states, None if self.runs_router else router_logits, input_ids)
+
+
+class RemoteLatentExperts(RemoteExperts):
+    """Projects here, so that rows travel at the experts' own, smaller width."""
+
+    def __init__(self, stub: Stub, block: Block) -> None:
+        super().__init__(stub, block.runner)
+        shared = block.shared_experts
+        self.shared_is_divided = shared is not None and not is_whole(shared)
+        # In a tuple they are not registered, so the engine never finds the absent experts.
+        self.parts: tuple[Any, nn.Module | None] = (block.runner, shared)
+
+    def forward(
+        self,
+        hidden_states: torch.Tensor,
+        router_logits: torch.Tensor,
+        input_ids: torch.Tensor | None = None,
+        shared_experts_input: torch.Tensor | None = None,
+    ) -> Any:
+        runner, shared_experts = self.parts
+        if shared_experts_input is None:
+            hidden_states, shared_experts_input = runner.apply_routed_input_transform(hidden_states)
+        routed = super().forward(hidden_states, router_logits, input_ids)
+        shared = None if shared_experts is None else shared_experts(shared_experts_input)
+        if self.shared_is_divided:
+            shared = tensor_model_parallel_all_reduce(shared)
+        moe.scale_in_place(runner, shared, routed)
+        routed = runner.apply_routed_output_transform(routed)
+        return routed if shared is None else shared + routed
+
+
+class RemoteChosenExperts(nn.Module):
+    """Stands for the runner of a block on the Transformers backend that has its own router."""
+
+    def __init__(self, stub: Stub) -> None:
+        super().__init__()
+        self.stub = stub
+
+    def forward(
+        self, hidden_states: torch.Tensor, topk_ids: torch.Tensor, topk_weights: torch.Tensor
+    ) -> torch.Tensor:
+        return self.stub.run(hidden_states, topk_weights.float(), topk_ids.int())

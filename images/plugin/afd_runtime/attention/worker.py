@@ -7,6 +7,7 @@ import os
 import time
 from typing import Any
 
+import torch
 from torch import nn
 
 from afd_runtime import platforms
@@ -17,9 +18,11 @@ from afd_runtime.connectors.registry import CONNECTORS
 from afd_runtime.engine_config import POD_RANKS_KEY
 from afd_runtime.log import logger
 from afd_runtime.metrics import AttentionMetrics
+from afd_runtime.split.drafts import could_fill_a_stream, has_draft_model
 from afd_runtime.split.ownership import Share
 from afd_runtime.status import Health, serve_status
 from afd_runtime.threads import death, spawn_vital
+from afd_runtime.vllm_compat.drafts import draft_of
 from afd_runtime.vllm_compat.names import get_tp_group, resolve_obj_by_qualname
 
 WATCH_SECONDS = 1.0
@@ -48,6 +51,11 @@ class AttentionWorker(_VllmWorker):  # type: ignore[misc]
         self.afd_config = AFDConfig.from_mapping(vllm_config.additional_config["afd"])
         self.afd_metrics = AttentionMetrics()
         self.afd_serving = False
+        self.afd_waits_before_drafting = (
+            vllm_config.device_config.device_type == "cuda"
+            and CONNECTORS[self.afd_config.connector].fits_in_graphs
+            and could_fill_a_stream(vllm_config)
+        )
 
     @property
     def afd_rank(self) -> int:
@@ -74,7 +82,9 @@ class AttentionWorker(_VllmWorker):  # type: ignore[misc]
         if not hasattr(self, "afd_exchange"):
             load_format = self.vllm_config.load_config.load_format
             raise RuntimeError(f"--load-format {load_format} builds a model that cannot be split")
-        size = parameter_bytes(self.get_model())
+        drafts = [draft_of(self)] if has_draft_model(self.vllm_config) else []
+        # They are counted together, since a draft may share the target's embedding and head.
+        size = parameter_bytes(nn.ModuleList([self.get_model(), *drafts]))
         self.afd_metrics.parameter_bytes.set(size)
         logger.info("Attention holds %.1f MiB of weights", size / 2**20)
 
@@ -110,7 +120,12 @@ class AttentionWorker(_VllmWorker):  # type: ignore[misc]
     def execute_model(self, scheduler_output: Any) -> Any:
         has_tokens = scheduler_output.total_num_scheduled_tokens > 0
         self.afd_exchange.begin_step(live=self.afd_serving and has_tokens)
-        return super().execute_model(scheduler_output)
+        result = super().execute_model(scheduler_output)
+        if self.afd_waits_before_drafting:
+            # The stream may be waiting for a dead shard. Once its queue is full, a launch blocks
+            # with the GIL held, which would stop the threads that find another shard.
+            torch.cuda.current_stream().synchronize()
+        return result
 
     def execute_dummy_batch(self) -> None:
         """An idle data-parallel rank keeps step with the others, and has nothing to send."""

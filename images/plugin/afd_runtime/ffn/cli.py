@@ -10,6 +10,7 @@ from typing import Any
 
 from afd_runtime.config import AFDConfig, ConfigError
 from afd_runtime.threads import spawn
+from afd_runtime.vllm_compat import releases
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -19,6 +20,8 @@ def main(argv: list[str] | None = None) -> int:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     try:
+        # First, since another release may lack what is imported next.
+        releases.installed()
         _, config, local_rank = _parse(argv)
     except ConfigError as error:
         print(f"afd-ffn: {error}", file=sys.stderr)

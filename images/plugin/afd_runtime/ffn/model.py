@@ -9,9 +9,11 @@ from torch import nn
 from afd_runtime import platforms
 from afd_runtime.config import ConfigError
 from afd_runtime.connectors.base import Values
+from afd_runtime.ffn.linearity import check_linear
 from afd_runtime.split.blocks import Block
-from afd_runtime.split.model import Skeleton, Weights
-from afd_runtime.split.ownership import Part, Share, experts_of, locate
+from afd_runtime.split.loading import Weights
+from afd_runtime.split.model import Skeleton
+from afd_runtime.split.ownership import Part, Share, experts_of, part_of
 from afd_runtime.vllm_compat import moe
 
 
@@ -49,6 +51,7 @@ class ShardModel(nn.Module):
         if config.compute_gate_on_attention:
             self._run = _run_routes if config.async_dispatch else _run_logits
         compilation = skeleton.vllm_config.compilation_config
+        locate = skeleton.share.layout.locate
         for name in [name for name in compilation.static_forward_context if not locate(name)]:
             del compilation.static_forward_context[name]
         # It finds a layer by counting calls from the start of a step, and shards have no steps.
@@ -61,6 +64,17 @@ class ShardModel(nn.Module):
         for block in self.blocks.values():
             if block.runner is not None:
                 _check_experts(block, self.skeleton.share)
+        config = self.skeleton.share.config
+        if config.shards > 1 and not config.compute_gate_on_attention:
+            kinds = {type(b.module): b for b in self.blocks.values() if b.runner is not None}
+            for block in kinds.values():
+                check_linear(block, self._run_once)
+
+    def _run_once(self, block: Block, hidden: float) -> torch.Tensor:
+        layout = self.skeleton.plan.layout
+        rows = layout.empty_rows(1, next(block.runner.routed_experts.parameters()).device).zero_()
+        layout.views(rows)["hidden"].fill_(hidden)
+        return self.forward(block.layer, rows)
 
     def forward(self, layer: int, rows: torch.Tensor) -> torch.Tensor:
         views = self.skeleton.plan.layout.views(rows)
@@ -73,7 +87,7 @@ def _prune(block: Block, share: Share) -> None:
     runner = block.runner
     if runner is None:
         return
-    for part in (Part.ROUTER, Part.SHARED):
+    for part in (Part.ROUTER, Part.SHARED, Part.LATENT):
         if not share.holds_part(block.layer, part):
             for name, child in block.children(part).items():
                 setattr(block.module, name, Absent(child))
@@ -82,6 +96,12 @@ def _prune(block: Block, share: Share) -> None:
     shared = block.shared_experts
     if shared is not None and not share.holds_part(block.layer, Part.SHARED):
         moe.replace_shared_experts(runner, Absent(shared))
+    if not share.holds_part(block.layer, Part.LATENT):
+        runner.routed_input_transform = runner.routed_output_transform = None
+    for name, _ in list(block.module.named_parameters(remove_duplicate=False)):
+        if not share.holds_part(block.layer, part_of(name)):
+            owner, _, attribute = name.rpartition(".")
+            setattr(block.module.get_submodule(owner), attribute, None)
     if not share.holds_part(block.layer, Part.SELECTION):
         runner.routed_experts.e_score_correction_bias = None
 
@@ -107,6 +127,9 @@ def _token_ids(values: Values) -> dict[str, torch.Tensor]:
 
 
 def _run_block(block: Block, values: Values) -> Any:
+    if block.is_from_transformers:
+        # These take a batch of sequences.
+        return block.module(values["hidden"][None])[0]
     return block.module(values["hidden"], **(_token_ids(values) if block.takes_token_ids else {}))
 
 

@@ -6,6 +6,7 @@ import torch
 
 from afd_runtime.config import AFDConfig
 from afd_runtime.platforms.base import Platform
+from afd_runtime.vllm_compat.engine_args import overlap_around_experts
 
 
 class Cuda(Platform):
@@ -14,6 +15,8 @@ class Cuda(Platform):
     warm_up_rows = tuple(2**power for power in range(14))
 
     def adjust_arguments(self, args: Any, config: AFDConfig) -> None:
+        if config.role == "attention" and config.microbatches > 1:
+            overlap_around_experts(args)
         # FlashInfer's kernels work out a shard's experts from its rank, as if all had as many.
         if config.role == "ffn" and config.ffn_expert_parallel > 1 and args.moe_backend == "auto":
             from afd_runtime.vllm_compat.names import current_platform

@@ -1,6 +1,8 @@
 """The FFN blocks of a built model, and the calls that they lead to."""
 
 import inspect
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,9 +12,11 @@ from torch import nn
 
 from afd_runtime.config import AFDConfig
 from afd_runtime.link.protocol.rows import CallPlan, Field, RowLayout
-from afd_runtime.split.ownership import Part, Share, locate
-from afd_runtime.vllm_compat import moe
+from afd_runtime.split.ownership import Layout, Part, Share, part_of
+from afd_runtime.vllm_compat import models, moe
 from afd_runtime.vllm_compat.names import MoERunner, RowParallelLinear, VllmConfig
+
+_SUM_OVER_RANKS = re.compile(r"(?:^|(?<!final)_)(?:all_reduce|reduce_scatter)$")
 
 
 @dataclass(frozen=True)
@@ -37,20 +41,47 @@ class Block:
         """Those that the runner computes; a block might also call some itself."""
         return None if self.runner is None else moe.shared_experts(self.runner)
 
-    def part_of(self, name: str) -> Part:
-        location = locate(f"{self.name}.{name}")
-        assert location is not None and location.part is not None
-        return location.part
+    @cached_property
+    def is_from_transformers(self) -> bool:
+        return models.is_from_transformers(self.module)
+
+    @property
+    def is_latent(self) -> bool:
+        """Its routed experts are narrower than the model, between two projections."""
+        runner = self.runner
+        return runner is not None and (
+            runner.routed_input_transform is not None or runner.routed_output_transform is not None
+        )
+
+    @property
+    def chooses_experts(self) -> bool:
+        """The block gives its runner expert ids and weights, where others give it logits."""
+        return "topk_ids" in inspect.signature(self.runner.forward).parameters
+
+    @property
+    def reduces_itself(self) -> bool:
+        """Its own code, and not that of its runner or a linear layer, sums over the ranks."""
+        members = (member for cls in type(self.module).__mro__ for member in vars(cls).values())
+        names = (name for m in members if inspect.isfunction(m) for name in m.__code__.co_names)
+        return any(_SUM_OVER_RANKS.search(name) for name in names)
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Each once, by its shortest name. The runner has second names for its block's parts."""
+        named = self.module.named_parameters(remove_duplicate=False)
+        first: dict[int, tuple[str, nn.Parameter]] = {}
+        for name, parameter in sorted(named, key=lambda each: each[0].count(".")):
+            first.setdefault(id(parameter), (name, parameter))
+        return iter(first.values())
 
     def children(self, part: Part) -> dict[str, nn.Module]:
         children = self.module.named_children()
-        return {name: child for name, child in children if self.part_of(name) is part}
+        return {name: child for name, child in children if part_of(name) is part}
 
 
-def find_blocks(model: nn.Module) -> list[Block]:
+def find_blocks(model: nn.Module, layout: Layout) -> list[Block]:
     blocks = []
     for name, module in model.named_modules():
-        location = locate(name)
+        location = layout.locate(name)
         if location is not None and location.part is None:
             runners = (child for child in module.modules() if isinstance(child, MoERunner))
             blocks.append(Block(name, location.layer, module, next(runners, None)))
@@ -80,7 +111,10 @@ def plan_calls(blocks: list[Block], config: AFDConfig, vllm_config: VllmConfig) 
 
 def _fields(blocks: list[Block], config: AFDConfig, vllm_config: VllmConfig) -> tuple[Field, ...]:
     model = vllm_config.model_config
-    fields = [Field("hidden", model.dtype, model.get_hidden_size())]
+    width = model.get_hidden_size()
+    if config.async_dispatch and (latent := next((b for b in blocks if b.is_latent), None)):
+        width = latent.runner.moe_config.hidden_dim_unpadded
+    fields = [Field("hidden", model.dtype, width)]
     if config.compute_gate_on_attention:
         sizes = next(block.runner.moe_config for block in blocks if block.runner is not None)
         if config.async_dispatch:

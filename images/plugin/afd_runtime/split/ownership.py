@@ -3,13 +3,15 @@
 import enum
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from afd_runtime.config import AFDConfig
 
-_BLOCK = re.compile(
-    r"(?:^|\.)layers\.(\d+)\.(?:mlp|block_sparse_moe|feed_forward|ffn)(?:$|\.(?P<inside>.+))"
-)
+# The modules that may stand above a multimodal model's language layers. A tower has layers with
+# MLPs too, under names of its own.
+_LANGUAGE = r"^(?:(?:model|language_model|language|llm|text|text_model|thinker|backbone)\.)+"
+_NOT_A_DRAFT = r"^(?!(?:model\.)?mtp\.)(?:.*?\.)??"
 
 
 class Part(enum.Enum):
@@ -18,6 +20,8 @@ class Part(enum.Enum):
     SELECTION = "expert selection tables"
     """What turns the router's logits into a choice: a correction bias, a table of token ids."""
     SHARED = "shared experts"
+    LATENT = "latent projections"
+    """They lead into and out of routed experts that are narrower than the model."""
     ROUTED = "routed experts"
 
 
@@ -27,12 +31,24 @@ _PART_OF_CHILD = {
     "output_linear": Part.ROUTED,
     "gate": Part.ROUTER,
     "router": Part.ROUTER,
+    "router_weight": Part.ROUTER,
+    "share_expert": Part.SHARED,
+    "shared_mlp": Part.SHARED,
     "shared_expert": Part.SHARED,
     "shared_experts": Part.SHARED,
     "shared_expert_gate": Part.SHARED,
+    "fc1_latent_proj": Part.LATENT,
+    "fc2_latent_proj": Part.LATENT,
+    "routed_expert_down_proj": Part.LATENT,
+    "routed_expert_norm": Part.LATENT,
+    "routed_expert_up_proj": Part.LATENT,
+    "routed_output_transform": Part.LATENT,
 }
 # DeepSeek V4's checkpoints call the correction bias `gate.bias`.
-_SELECTION = re.compile(r"(?:gate\.)?(?:e_score_correction_bias|tid2eid|bias_vl)|gate\.bias")
+_SELECTION = re.compile(
+    r"(?:.+\.)?(?:e_score_correction_bias|expert_bias|router_bias|per_expert_scale|tid2eid|bias_vl)"
+    r"|gate\.bias"
+)
 
 
 class Location(NamedTuple):
@@ -41,17 +57,34 @@ class Location(NamedTuple):
     """None for the FFN block itself."""
 
 
-def locate(name: str) -> Location | None:
-    """Where in an FFN block a tensor or module lies; None if it is outside all of them."""
-    match = _BLOCK.search(name)
-    if match is None:
-        return None
-    layer, inside = int(match[1]), match["inside"]
-    if inside is None:
-        return Location(layer, None)
+def part_of(inside: str) -> Part:
+    """Of a tensor or module, by its name within its block."""
     if _SELECTION.fullmatch(inside):
-        return Location(layer, Part.SELECTION)
-    return Location(layer, _PART_OF_CHILD.get(inside.partition(".")[0], Part.DENSE))
+        return Part.SELECTION
+    return _PART_OF_CHILD.get(inside.partition(".")[0], Part.DENSE)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a model's FFN blocks lie."""
+
+    names: str = "mlp|block_sparse_moe|feed_forward|ffn|moe"
+    """What a layer may call its block."""
+    layers: frozenset[int] | None = None
+    """The layers in which that name is a block, if it is not so in all."""
+    has_towers: bool = False
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        above = _LANGUAGE if self.has_towers else _NOT_A_DRAFT
+        return re.compile(rf"{above}(?:layers|blocks)\.(\d+)\.(?:{self.names})(?:$|\.(.+))")
+
+    def locate(self, name: str) -> Location | None:
+        """Where in an FFN block a tensor or module lies; None if it is outside all of them."""
+        match = self._pattern.match(name)
+        if match is None or (self.layers is not None and int(match[1]) not in self.layers):
+            return None
+        return Location(int(match[1]), None if match[2] is None else part_of(match[2]))
 
 
 @dataclass(frozen=True)
@@ -61,6 +94,7 @@ class Share:
     config: AFDConfig
     shard: int | None = None
     """None on attention."""
+    layout: Layout = Layout()
 
     @property
     def expert_rank(self) -> int:
@@ -71,22 +105,25 @@ class Share:
         return (self.shard or 0) % self.config.ffn_tensor_parallel
 
     def holds(self, name: str) -> bool:
-        location = locate(name)
-        if location is None:
-            return self.shard is None
+        location = self.layout.locate(name)
+        return self.shard is None if location is None else self.holds_at(location)
+
+    def holds_at(self, location: Location) -> bool:
         # The only tensors that a block makes itself, and not through a child, are for selection.
         return self.holds_part(location.layer, location.part or Part.SELECTION)
 
     def holds_part(self, layer: int, part: Part) -> bool:
         gate, routed_only = self.config.compute_gate_on_attention, self.config.async_dispatch
         if self.shard is None:
-            return {Part.SHARED: routed_only, Part.ROUTED: False}.get(part, gate)
+            others = {Part.SHARED: routed_only, Part.LATENT: routed_only, Part.ROUTED: False}
+            return others.get(part, gate)
         my_turn = layer % self.config.ffn_expert_parallel == self.expert_rank
         return {
             Part.DENSE: my_turn and not gate,
             Part.ROUTER: not gate,
             Part.SELECTION: not routed_only,
             Part.SHARED: my_turn and not routed_only,
+            Part.LATENT: not routed_only,
             Part.ROUTED: True,
         }[part]
 

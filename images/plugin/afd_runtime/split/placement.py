@@ -11,8 +11,10 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from afd_runtime.split.ownership import Part, Share, locate
-from afd_runtime.vllm_compat import parallel
+from afd_runtime.config import ConfigError
+from afd_runtime.split.blocks import Block
+from afd_runtime.split.ownership import Part, Share, part_of
+from afd_runtime.vllm_compat import moe, parallel
 from afd_runtime.vllm_compat.names import ExpertMapManager
 
 META = torch.device("meta")
@@ -24,6 +26,10 @@ def building(share: Share, device: torch.device) -> Iterator[None]:
     """The model's classes must have been imported."""
     placer = _Placer(share, device)
     with contextlib.ExitStack() as stack:
+        # First, so that it is the innermost and has the last word.
+        stack.enter_context(
+            _around_init(moe.routed_experts_class(), lambda *_: "", placer.routed_experts)
+        )
         for cls in _subclasses(nn.Module):
             if name_of := _name_argument(cls):
                 stack.enter_context(_around_init(cls, name_of, placer.named))
@@ -44,7 +50,7 @@ class _Placer:
 
     @contextlib.contextmanager
     def named(self, name: str) -> Iterator[None]:
-        location = locate(name)
+        location = self._share.layout.locate(name)
         with contextlib.ExitStack() as stack:
             # A module with no name, or one that its parent misnames, stays with that parent.
             if location is not None:
@@ -57,10 +63,16 @@ class _Placer:
 
     def unnamed_linear(self, _: str) -> AbstractContextManager[object]:
         """vLLM's own linear layers have names; a plain one directly in a block is a router."""
-        location = locate(self._names[-1]) if self._names else None
+        location = self._share.layout.locate(self._names[-1]) if self._names else None
         if location is None or location.part is not None:
             return contextlib.nullcontext()
         return self._device_if(self._share.holds_part(location.layer, Part.ROUTER))
+
+    def routed_experts(self, _: str) -> AbstractContextManager[object]:
+        """They are known by their class, since some models give them the name of their block."""
+        if not self._names:
+            return contextlib.nullcontext()
+        return self._device_if(self._share.shard is not None)
 
     def expert_map(self, _: str) -> AbstractContextManager[object]:
         """It is read while it is made, which the meta device cannot do."""
@@ -78,6 +90,51 @@ def as_rank_of_set(share: Share) -> AbstractContextManager[None]:
     """
     tensors, experts = share.config.ffn_tensor_parallel, share.config.ffn_expert_parallel
     return parallel.as_rank(share.tensor_rank, tensors, share.expert_rank, experts)
+
+
+def settle(model: nn.Module, blocks: list[Block], share: Share, device: torch.device) -> None:
+    """Moves the tensors that were built where their names do not put them."""
+    for block in blocks:
+        for name, parameter in block.named_parameters():
+            part = part_of(name)
+            is_held = share.holds_part(block.layer, part)
+            if part in (Part.ROUTER, Part.SELECTION):
+                # These are small, and models make them in many ways that hide their names.
+                if is_held == parameter.is_meta and not _is_quantized_later(block, name):
+                    _move(parameter, device if is_held else META)
+            elif not is_held and not parameter.is_meta:
+                if part is not Part.LATENT:
+                    raise ConfigError(
+                        f"{type(model).__name__} cannot be split: it makes {block.name}.{name} "
+                        "in a way that cannot be kept out of this role's memory"
+                    )
+                _move(parameter, META)
+    if share.shard is not None:
+        _free_attention(model, share)
+
+
+def _is_quantized_later(block: Block, name: str) -> bool:
+    return is_made_while_loading(block.module.get_submodule(name.rpartition(".")[0]))
+
+
+def is_made_while_loading(module: nn.Module) -> bool:
+    """Online quantization keeps its weights on the meta device until they arrive."""
+    return getattr(getattr(module, "quant_method", None), "uses_meta_device", False)
+
+
+def _move(parameter: nn.Parameter, device: torch.device) -> None:
+    """In place, since a router holds references of its own. The values are yet to be loaded."""
+    moved = torch.Tensor._make_subclass(type(parameter), torch.zeros_like(parameter, device=device))
+    vars(moved).update(vars(parameter))
+    torch.utils.swap_tensors(parameter, moved)
+
+
+def _free_attention(model: nn.Module, share: Share) -> None:
+    """A parameter that is made with an explicit device, as in DeepSeek V4, escapes the meta one."""
+    for prefix, module in model.named_modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if share.layout.locate(prefix) is None and not parameter.is_meta:
+                setattr(module, name, nn.Parameter(parameter.data.to(META), requires_grad=False))
 
 
 def _subclasses(cls: type) -> set[type]:

@@ -3,20 +3,23 @@
 The kernels themselves are in `platforms/cpu/`, which hands them over by the names used here.
 """
 
+import functools
 import importlib
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NoReturn
 
 import torch
 
-from afd_runtime.vllm_compat import releases
-from afd_runtime.vllm_compat.patching import replace
+from afd_runtime.vllm_compat import names, releases
+from afd_runtime.vllm_compat.patching import original, replace
 
 _OPS = {"0.30": "_custom_ops", "0.35": "_cpu_ops"}
 _MOE = "model_executor.layers.fused_moe"
 
 
-def install_kernels(kernels: Mapping[str, object]) -> None:
+def install_kernels(
+    kernels: Mapping[str, Callable[..., Any]], activations: Collection[str]
+) -> None:
     # vLLM's stand-ins for streams and pinned memory.
     _module("v1.worker.cpu.shm")
     ops = _module(_OPS[releases.installed()])
@@ -30,13 +33,67 @@ def install_kernels(kernels: Mapping[str, object]) -> None:
     # Packing and padding serve only the compiled kernel.
     replace(experts, "process_weights_after_loading", lambda *_: None)
     replace(experts, "apply", kernels["apply_experts"])
-    replace(_module(f"{_MOE}.router.cpu_router"), "_sqrtsoftplus_bias_topk", kernels["choose"])
+    replace(experts, "_supports_activation", staticmethod(lambda kind: kind.value in activations))
+    replace(experts, "_supports_no_act_and_mul", staticmethod(lambda: True))
+    _route_with(kernels["choose"])
+    _attend_linearly_with(kernels["attend_linearly"])
 
     provide_op("silu_and_mul", _looked_up_only)
     provide_op("silu_and_mul_with_clamp", _looked_up_only)
     # It binds memory to a NUMA node, which is left to the kubelet.
     provide_op("init_cpu_memory_env", lambda nodes: None)
     provide_op("compute_slot_mapping_kernel_impl", kernels["map_slots"])
+    provide_op("causal_conv1d_update_cpu_vec", kernels["convolve_step"])
+    provide_op("selective_state_update_cpu", kernels["scan_step"])
+    provide_op("mamba_chunk_scan_fwd_cpu", kernels["scan"])
+    # It is given [channel, tap], and this is the layout that the layer had before.
+    provide_op("causal_conv1d_weight_pack", lambda weight: weight[:, None])
+
+
+@functools.cache
+def _route_with(choose: Callable[..., Any]) -> None:
+    router = _module(f"{_MOE}.router.cpu_router").CPURouter
+    takes = ("self", "hidden_states", "router_logits", "indices_type", "input_ids")
+    own = original(router, "_compute_routing", takes)
+
+    def route(
+        self: Any, hidden_states: Any, router_logits: Any, indices_type: Any, input_ids: Any = None
+    ) -> Any:
+        if self.use_grouped_topk or self.custom_routing_function is not None:
+            return own(self, hidden_states, router_logits, indices_type, input_ids=input_ids)
+        return choose(
+            router_logits,
+            input_ids,
+            scoring=self.scoring_func,
+            top_k=self.top_k,
+            renormalize=self.renormalize,
+            scale=self.routed_scaling_factor,
+            bias=self.e_score_correction_bias,
+            table=self._hash_indices_table,
+        )
+
+    replace(router, "_compute_routing", route)
+
+
+@functools.cache
+def _attend_linearly_with(attend: Callable[..., Any]) -> None:
+    """The first layer that is built registers this function as an op, by its signature."""
+    gdn = _module("model_executor.layers.mamba.ops.cpu.gdn_attention")
+    takes = ("mixed_qkv", "b", "a", "core_attn_out", "layer_name")
+
+    @functools.wraps(original(gdn, "cpu_gdn_attention_core", takes))
+    def core(mixed_qkv: Any, b: Any, a: Any, core_attn_out: Any, layer_name: Any) -> None:
+        context = gdn.get_forward_context()
+        if context.attn_metadata is None:
+            return
+        layer = context.no_compile_layers[names.resolve_layer_name(layer_name)]
+        windows, memories = layer.kv_cache[:2]
+        states = (windows if gdn.is_conv_state_dim_first() else windows.mT, memories)
+        batch = context.attn_metadata[layer.prefix]
+        for rows, output in attend(layer, batch, states, mixed_qkv, b, a):
+            core_attn_out[rows] = output
+
+    replace(gdn, "cpu_gdn_attention_core", core)
 
 
 def provide_op(name: str, kernel: object) -> None:

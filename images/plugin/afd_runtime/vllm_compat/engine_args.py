@@ -1,10 +1,14 @@
-"""The patch through which the plugin sees every engine's configuration being made."""
+"""The patch that sees every engine's configuration being made, and arguments that differ."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
+from afd_runtime.config import ConfigError
+from afd_runtime.vllm_compat import releases
 from afd_runtime.vllm_compat.patching import original, replace
+
+_AROUND_EXPERTS = "dispatch-combine-overlap"
 
 
 def around_engine_config(around: Callable[[Any, Callable[[], Any]], Any]) -> None:
@@ -21,3 +25,19 @@ def around_engine_config(around: Callable[[Any, Callable[[], Any]], Any]) -> Non
 
     vars(create_engine_config)["afd"] = True
     replace(EngineArgs, "create_engine_config", create_engine_config)
+
+
+def overlap_around_experts(args: Any) -> None:
+    """Makes two microbatches take turns at the FFN's calls, and nowhere else.
+
+    With tensor parallelism, 0.35 would choose another schedule: its halves take turns at each
+    all-reduce, share one workspace, and never run in a CUDA graph.
+    """
+    if releases.installed() == "0.30":
+        return
+    if original(args, "dbo_schedule") not in (None, _AROUND_EXPERTS):
+        raise ConfigError(
+            f"afd.microbatches: 2 cannot be used with --dbo-schedule {args.dbo_schedule}; "
+            "leave that unset"
+        )
+    args.dbo_schedule = _AROUND_EXPERTS

@@ -10,12 +10,15 @@ import torch
 from torch import nn
 from vllm.distributed import tensor_model_parallel_all_gather
 
+from afd_runtime.vllm_compat.patching import original
+
 Tensors = tuple[torch.Tensor, ...]
 
 
 def share_lone_tokens(model: nn.Module) -> None:
     for module in model.modules():
         if getattr(module, "use_sequence_parallel_moe", False) and _is_deepseek_layer(module):
+            original(type(module), "forward", ("self", "positions", "hidden_states", "residual"))
             module.register_forward_hook(_give_every_rank_the_token)
 
 

@@ -4,6 +4,7 @@ vLLM halves a batch only when data-parallel ranks agree to, so these wraps let o
 """
 
 import dataclasses
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +20,9 @@ take_turns: Callable[[], None] = ubatching.dbo_yield
 
 
 def install(parallel: Any, on_halved_step: Callable[[], None]) -> None:
-    takes = ("num_reqs", "num_tokens", "uniform_token_count", "need_eager", "allow_ubatching")
-    dispatch = original(model_runner, "dispatch_cg_and_sync_dp", takes)
+    by_place = ("cudagraph_manager", "num_reqs", "num_tokens", "uniform_token_count")
+    by_name = ("need_eager", "allow_ubatching", "uniform_decode")
+    dispatch = original(model_runner, "dispatch_cg_and_sync_dp", by_place + by_name)
     alone = parallel.data_parallel_size == 1
 
     def dispatch_halves(graphs: Any, requests: int, tokens: int, *args: Any, **kwargs: Any) -> Any:
@@ -41,5 +43,8 @@ def install(parallel: Any, on_halved_step: Callable[[], None]) -> None:
 
     replace(model_runner, "dispatch_cg_and_sync_dp", dispatch_halves)
     if alone:
-        replace(model_runner, "maybe_build_ubatch_runner", ubatch_utils.UBatchRunner)
+        runner = original(ubatch_utils, "UBatchRunner")
+        takes = tuple(inspect.signature(runner).parameters)
+        replace(model_runner, "maybe_build_ubatch_runner", runner, takes)
+        # 0.30 asserts that there are other ranks. 0.35 asks for this only if there are.
         replace(ubatch_utils, "DPMetadata", types.SimpleNamespace(make=lambda *_: None))

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
-from afd_runtime.config import AFDConfig
+from afd_runtime.config import AFDConfig, ConfigError
 from afd_runtime.platforms.ascend import experts, refusals
 from afd_runtime.platforms.ascend.admission import Admitted
 from afd_runtime.platforms.ascend.shared_experts import WHOLE, Situation, with_choice
 from afd_runtime.platforms.base import Platform
+from afd_runtime.vllm_compat import releases
 
+_RELEASE = "0.30"
 # Both roles may be given one mapping. These two overlap communication that a shard does not do.
 _OFF_ON_A_SHARD = {"multistream_overlap_shared_expert": False, "enable_fused_mc2": 0}
 
@@ -24,6 +26,11 @@ class Ascend(Platform):
     warm_up_rows = (1, 64, 1024, 8192)
 
     def adjust_arguments(self, args: Any, config: AFDConfig) -> None:
+        if releases.installed() != _RELEASE:
+            raise ConfigError(
+                f"vLLM {releases.installed()} is not supported on Ascend; "
+                f"use an image with vLLM and vllm-ascend {_RELEASE}"
+            )
         refusals.check_settings(args.additional_config, os.environ, config)
         # vllm-ascend writes into the mapping that it is given.
         settings = copy.deepcopy(dict(args.additional_config))

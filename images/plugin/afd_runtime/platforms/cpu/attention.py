@@ -57,13 +57,8 @@ def attend(
     s_aux: torch.Tensor | None,
     **_hints: object,
 ) -> None:
-    _refuse(
-        {
-            "ALiBi": alibi_slopes is not None,
-            "attention sinks": s_aux is not None,
-            "attention that is not causal": not causal,
-        }
-    )
+    """`s_aux` gives each head a sink: a score that takes part in the softmax and has no value."""
+    _refuse({"ALiBi": alibi_slopes is not None, "attention that is not causal": not causal})
     kv_heads, block_size = key_cache.shape[1:3]
     for sequence, rows, first in _query_chunks(query_start_loc.tolist(), seq_lens.tolist()):
         length = first + rows.stop - rows.start
@@ -78,7 +73,11 @@ def attend(
             scores = softcap * torch.tanh(scores / softcap)
         age = torch.arange(first, length)[:, None] - positions
         hidden = (age < 0) | (age >= sliding_window) if sliding_window > 0 else age < 0
-        weights = scores.masked_fill_(hidden, -torch.inf).softmax(-1)
+        scores.masked_fill_(hidden, -torch.inf)
+        total = scores.logsumexp(-1, keepdim=True)
+        if s_aux is not None:
+            total = torch.logaddexp(total, s_aux.float().view(kv_heads, -1, 1, 1))
+        weights = (scores - total).exp()
         output[rows] = torch.einsum("hgqk,khc->qhgc", weights, values).flatten(1, 2)
 
 

@@ -7,10 +7,39 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+Activation = Callable[[torch.Tensor, Any], torch.Tensor]
+
+
+def _gated(function: Callable[[torch.Tensor], torch.Tensor]) -> Activation:
+    def activate(both: torch.Tensor, settings: Any) -> torch.Tensor:
+        gate, up = both.chunk(2, -1)
+        if limit := settings.swiglu_limit:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        return function(gate) * up
+
+    return activate
+
+
+def _openai_swiglu(both: torch.Tensor, _settings: Any) -> torch.Tensor:
+    """As in gpt-oss, where the gate's columns alternate with the others."""
+    gate, up = both.unflatten(-1, (-1, 2)).clamp(max=7.0).unbind(-1)  # type: ignore[no-untyped-call]
+    result: torch.Tensor = gate * torch.sigmoid(1.702 * gate) * (up.clamp(min=-7.0) + 1)
+    return result
+
+
+def _step_swiglu(both: torch.Tensor, _settings: Any) -> torch.Tensor:
+    """As in Step 3.5, which limits the gate after its activation and not before."""
+    gate, up = both.chunk(2, -1)
+    return functional.silu(gate).clamp(max=7.0) * up.clamp(-7.0, 7.0)
+
+
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": _gated(functional.silu),
+    "gelu": _gated(functional.gelu),
+    "gelu_tanh": _gated(partial(functional.gelu, approximate="tanh")),
+    "swigluoai": _openai_swiglu,
+    "swiglustep": _step_swiglu,
+    "relu2_no_mul": lambda up, _: up.relu().square(),
 }
 
 
@@ -29,11 +58,7 @@ def apply_experts(
     **_workspace: object,
 ) -> None:
     """Stands for CPUUnquantizedExperts.apply, which also ignores `expert_map`."""
-    if activation.value not in _ACTIVATIONS:
-        raise NotImplementedError(f"the CPU kernels have no {activation.value} experts; use a GPU")
-    if kernel.w1_bias is not None or kernel.w2_bias is not None:
-        raise NotImplementedError("the CPU kernels have no experts with biases; use a GPU")
-    limit = kernel.moe_config.swiglu_limit
+    activate = ACTIVATIONS[activation.value]
     ids = topk_ids.flatten().long()
     if expert_map is not None:
         ids = torch.where(ids < 0, ids, expert_map[ids])
@@ -45,10 +70,9 @@ def apply_experts(
     results = []
     for expert, inputs in enumerate(hidden_states[rows].split(counts) if counts else ()):  # type: ignore[no-untyped-call]
         if len(inputs):
-            gate, up = functional.linear(inputs, w1[expert]).chunk(2, -1)
-            if limit:
-                gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-            results.append(functional.linear(_ACTIVATIONS[activation.value](gate) * up, w2[expert]))
+            up = functional.linear(inputs, w1[expert], _row(kernel.w1_bias, expert))
+            inner = activate(up, kernel.moe_config)
+            results.append(functional.linear(inner, w2[expert], _row(kernel.w2_bias, expert)))
     total = torch.zeros_like(output, dtype=torch.float32)
     if results:
         parts = torch.cat(results).float()
@@ -57,3 +81,7 @@ def apply_experts(
             parts *= topk_weights.flatten()[order, None]
         total.index_add_(0, rows, parts)
     output.copy_(total)
+
+
+def _row(biases: torch.Tensor | None, expert: int) -> torch.Tensor | None:
+    return None if biases is None else biases[expert]

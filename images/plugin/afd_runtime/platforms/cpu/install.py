@@ -1,6 +1,6 @@
 """Puts the PyTorch kernels where vLLM looks for its compiled ones."""
 
-from afd_runtime.platforms.cpu import attention, experts, routing
+from afd_runtime.platforms.cpu import attention, batches, drafts, experts, routing, states
 from afd_runtime.vllm_compat import cpu
 
 
@@ -13,5 +13,12 @@ def install_kernels() -> None:
             "attend_latent": attention.attend_latent,
             "apply_experts": experts.apply_experts,
             "choose": routing.choose_experts,
-        }
+            "convolve_step": states.convolve_step,
+            "scan_step": states.scan_step,
+            "scan": states.scan,
+            "attend_linearly": states.attend_linearly,
+        },
+        activations=experts.ACTIVATIONS,
     )
+    batches.install()
+    drafts.install()

@@ -1,25 +1,41 @@
-"""DeepSeek V4's choice of experts in plain PyTorch. vLLM has every other router in that form."""
+"""The choice of experts in plain PyTorch, where it is not by groups or by a model's own code.
+
+vLLM's CPU router knows only plain softmax there. It drops a correction bias and a routed scale
+with no error, and has only compiled kernels for DeepSeek V4. This does what its GPU routers do.
+"""
+
+from collections.abc import Callable
 
 import torch
 from torch.nn import functional
 
+_SCORES: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "softmax": lambda logits: logits.softmax(-1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: functional.softplus(logits).sqrt(),
+}
+
 
 def choose_experts(
-    router_logits: torch.Tensor,
+    logits: torch.Tensor,
+    token_ids: torch.Tensor | None,
+    *,
+    scoring: str,
     top_k: int,
     renormalize: bool,
-    e_score_correction_bias: torch.Tensor,
-    routed_scaling_factor: float,
-    input_ids: torch.Tensor,
-    hash_indices_table: torch.Tensor | None,
+    scale: float,
+    bias: torch.Tensor | None,
+    table: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A table of token ids or the biased scores choose; the plain scores always weigh."""
-    scores = functional.softplus(router_logits.float()).sqrt()
-    if hash_indices_table is None:
-        ids = (scores + e_score_correction_bias).topk(top_k).indices
+    scores = _SCORES[scoring](logits.float())
+    if table is not None:
+        ids = table[token_ids].long()
     else:
-        ids = hash_indices_table[input_ids].long()
+        ids = (scores if bias is None else scores + bias).topk(top_k).indices
     weights = scores.gather(1, ids)
     if renormalize:
         weights = functional.normalize(weights, p=1, eps=1e-20)
-    return weights * routed_scaling_factor, ids.int()
+    # On a GPU, the router for plain scores is not given the scale either.
+    is_plain = bias is None and table is None
+    return weights if is_plain else weights * scale, ids.int()

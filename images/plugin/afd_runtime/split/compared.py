@@ -1,0 +1,3 @@
+"""Written by tests/census."""
+
+COMPARED: frozenset[str] = frozenset()
