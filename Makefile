@@ -14,7 +14,7 @@ FEW_ON_035 := tests/plugin/test_vllm_compat.py tests/plugin/test_cpu_sampling.py
 # Ascend, and drafts on a CPU, are refused on 0.35.
 ONLY_ON_030 := $(wildcard tests/plugin/test_ascend_*.py tests/plugin/test_draft*.py)
 
-.PHONY: setup setup-0.35 lint check test test-0.35 test-images demo images
+.PHONY: setup setup-0.35 lint check test test-0.35 census test-images demo images
 
 setup: .venv/installed
 
@@ -54,6 +54,10 @@ test: lint setup-0.35
 # The model tests on vLLM 0.35, of which `make test` runs a few.
 test-0.35: setup-0.35
 	$(PYTEST_035) -m 'model and not cluster' tests/plugin $(addprefix --ignore=,$(ONLY_ON_030))
+
+# make census [MODELS="Qwen3MoeForCausalLM ..."]
+census: setup
+	PYTHONPATH=tests $(BIN)/python -m census $(MODELS)
 
 # Builds the operator and cpu images with buildah, and serves a model from them in the sandbox.
 test-images: setup

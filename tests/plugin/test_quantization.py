@@ -6,6 +6,7 @@ import pytest
 
 from afd_runtime.config import AFDConfig
 from afd_runtime.split.ownership import Share
+from census.text import GPT_OSS
 from support.children import ChildError, in_child
 from support.engines import placement, shard_config
 from support.quantized import rewrite_checkpoint, write_fp8_checkpoint
@@ -14,8 +15,9 @@ from support.quantized_formats import (
     load_as_a_world_of_one,
     without_kernels,
     without_marlin,
+    write_mxfp4_checkpoint,
 )
-from support.shares import assert_owned
+from support.shares import assert_owned, load_shares
 from support.sparse_checkpoints import write_sparse_checkpoint
 from support.sparse_stand_ins import AS_ON_NVIDIA, cpu_attention
 
@@ -101,6 +103,17 @@ def test_deepseek_v4_loads_as_it_is_published(tmp_path):
     model = rewrite_checkpoint(source, tmp_path / "quantized", *FORMATS["deepseek-v4"])
     compared = assert_loads(model, PLACEMENTS, cpu_attention, **AS_ON_NVIDIA)
     assert {"weight_scale_inv", "w13_weight_scale", "tid2eid"} <= compared
+
+
+@pytest.mark.model
+def test_gpt_oss_loads_its_own_mxfp4_experts(checkpoint, tmp_path):
+    model = write_mxfp4_checkpoint(checkpoint("gpt_oss", **GPT_OSS), tmp_path)
+    placements = [placement(experts=2), EXPERT_SHARDS]
+    for held in in_child(load_shares, model, placements, without_kernels, dtype="bfloat16"):
+        assert not held.wrong
+        for names in held.shards:
+            kinds = {name.rpartition(".")[2] for name in names}
+            assert {"w13_weight", "w13_weight_scale", "w2_weight_scale", "w2_bias"} <= kinds
 
 
 @pytest.mark.model

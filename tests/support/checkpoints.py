@@ -1,5 +1,6 @@
 """Tiny seeded checkpoints of each family, and their answers in transformers."""
 
+import copy
 import functools
 
 import torch
@@ -66,6 +67,12 @@ FAMILIES = {
 def write_checkpoint(family, folder, seed=0, **overrides):
     settings = COMMON | FAMILIES.get(family, {}) | overrides
     return save_random_model(transformers.AutoConfig.for_model(family, **settings), folder, seed)
+
+
+def write_multimodal(family, folder, text_config, **settings):
+    settings = {"tie_word_embeddings": False, "text_config": COMMON | text_config} | settings
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings))
+    return save_random_model(config, folder)
 
 
 def _model_class(config):

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import sys
+from unittest.mock import MagicMock
 
 
 def _before_init(cls, **changes):
@@ -72,3 +74,29 @@ def keep_own_router():
             block.runner.gate = block.module.gate
 
     model._prune = prune_all_but_the_router
+
+
+def blocks_of_dots3():
+    """No fault: Dots3-Note's block, with its own all-reduce, in a model that a CPU can run."""
+    # These need CUDA.
+    for name in ("", ".flash_attn_interface"):
+        sys.modules[f"vllm.vllm_flash_attn{name}"] = MagicMock()
+    from vllm.model_executor.models import deepseek_v2
+    from vllm.models.dots3_note.nvidia.model import Dots3NoteMoE
+
+    deepseek_v2.DeepseekV2MoE = Dots3NoteMoE
+
+
+def overlook_own_all_reduce():
+    from afd_runtime.split.blocks import Block
+
+    blocks_of_dots3()
+    Block.reduces_itself = False
+
+
+def add_input_in_block():
+    """Each shard would add it again."""
+    from vllm.model_executor.models.mixtral import MixtralMoE
+
+    forward = MixtralMoE.forward
+    MixtralMoE.forward = lambda self, hidden_states: forward(self, hidden_states) + hidden_states

@@ -2,11 +2,13 @@
 
 import contextlib
 import importlib
+import json
 import re
 import zlib
 from unittest.mock import MagicMock
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from support.quantized import FP8_CONFIG, block_fp8
 from support.sparse_stand_ins import allow_on_cpu
@@ -62,6 +64,21 @@ FORMATS = {
     "gptq": (_INT4 | {"quant_method": "gptq", "sym": True, "desc_act": False}, _gptq),
     "deepseek-v4": (FP8_CONFIG | {"scale_fmt": "ue8m0"}, _deepseek_v4),
 }
+
+
+def write_mxfp4_checkpoint(source, folder):
+    """As gpt-oss is published: a layer's experts are stacked, in blocks of 32 four-bit values."""
+    tensors = load_file(source / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, columns, rows = tensors.pop(name).shape
+        blocks = (experts, rows, columns // GROUP)
+        tensors[f"{name}_blocks"] = _random(name, torch.uint8, *blocks, GROUP // 2)
+        tensors[f"{name}_scales"] = _random(name, torch.uint8, *blocks)
+    save_file(tensors, folder / "model.safetensors")
+    config = json.loads((source / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def without_kernels(prepare=None):

@@ -1,6 +1,10 @@
 """A role's start, only as far as a test needs it. Each runs in a child process."""
 
+import io
+import logging
+
 from afd_runtime.config import ConfigError
+from afd_runtime.log import logger
 from support.children import new_host
 from support.engines import ATTENTION, ENGINE, shard_config
 from support.links import eventually
@@ -43,6 +47,22 @@ def identity_of_shard(name, cache):
     model.resolve_revision = lambda _name, revision, _token: revision
     arg_utils.get_model_path = lambda name, _revision: name
     return _identity(name)
+
+
+def load_first_shard(model, afd, prepare=None, **engine):
+    """Returns the runtime's log."""
+    from vllm.config import set_current_vllm_config
+
+    from afd_runtime.ffn.shard import load_shard
+
+    log = io.StringIO()
+    logger.addHandler(logging.StreamHandler(log))
+    if prepare:
+        prepare()
+    vllm_config, config = shard_config(model, afd, **engine)
+    with set_current_vllm_config(vllm_config):
+        load_shard(vllm_config, config, 0)
+    return log.getvalue()
 
 
 def in_turn(*steps):

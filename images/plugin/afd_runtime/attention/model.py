@@ -79,7 +79,7 @@ def _whole_block_stub(block: Block, rank: Rank, before_chunking: bool) -> Stub:
             f"{block.name} sums over tensor-parallel ranks in a way of its own; "
             "use gate: attention, or turn off tensor parallelism"
         )
-    return dataclasses.replace(stub, reduces=block.module.reduce_results)
+    return dataclasses.replace(stub, reduces=bool(block.module.reduce_results))
 
 
 def _stub(block: Block, rank: Rank, before_chunking: bool) -> Stub:

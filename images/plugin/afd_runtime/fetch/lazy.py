@@ -67,7 +67,7 @@ class LazyTensor(torch.Tensor):
         form = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
         return cls(Backing(entry, fetch), form)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"LazyTensor({self.backing.entry.name}, {list(self.shape)}, {self.dtype})"
 
     def tolist(self) -> Any:

@@ -32,7 +32,12 @@ class ShareLoader:
         self._parts = {
             block.layer: {part_of(name) for name, _ in block.named_parameters()} for block in blocks
         }
-        self._experts = {b.layer: b.runner.moe_config.num_experts for b in blocks if b.runner}
+        runners = {block.layer: block.runner for block in blocks if block.runner is not None}
+        self._experts = {layer: runner.moe_config.num_experts for layer, runner in runners.items()}
+        self._biases = {
+            layer: runner.routed_experts.e_score_correction_bias
+            for layer, runner in runners.items()
+        }
 
     def holds(self, name: str) -> bool:
         """A shard holds some of each routed expert's tensor; vLLM's loaders pick which."""
@@ -63,6 +68,9 @@ class ShareLoader:
             if self.holds(name):
                 location = self._locate(name)
                 missing.discard(location)
+                if location is not None and name.endswith(".experts.e_score_correction_bias"):
+                    # vLLM's experts pass over this name with no error, and route without a bias.
+                    self._biases[location.layer].data.copy_(tensor)
                 yield name, self._without_other_experts(name, location, tensor)
         for layer, part in sorted(filter(None, missing), key=lambda location: location.layer):
             what = (part or Part.DENSE).value

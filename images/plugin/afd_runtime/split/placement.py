@@ -14,7 +14,7 @@ from torch import nn
 from afd_runtime.config import ConfigError
 from afd_runtime.split.blocks import Block
 from afd_runtime.split.ownership import Part, Share, part_of
-from afd_runtime.vllm_compat import moe, parallel
+from afd_runtime.vllm_compat import loader, models, moe, parallel
 from afd_runtime.vllm_compat.names import ExpertMapManager
 
 META = torch.device("meta")
@@ -23,18 +23,25 @@ _NAME_PARAMETERS = ("prefix", "layer_name")
 
 @contextlib.contextmanager
 def building(share: Share, device: torch.device) -> Iterator[None]:
-    """The model's classes must have been imported."""
     placer = _Placer(share, device)
+    wrapped: set[type] = set()
+
+    def wrap_new_classes() -> None:
+        for cls in _subclasses(nn.Module) - wrapped:
+            wrapped.add(cls)
+            if name_of := _name_argument(cls):
+                stack.enter_context(_around_init(cls, name_of, placer.named))
+
     with contextlib.ExitStack() as stack:
         # First, so that it is the innermost and has the last word.
         stack.enter_context(
             _around_init(moe.routed_experts_class(), lambda *_: "", placer.routed_experts)
         )
-        for cls in _subclasses(nn.Module):
-            if name_of := _name_argument(cls):
-                stack.enter_context(_around_init(cls, name_of, placer.named))
+        wrap_new_classes()
+        stack.enter_context(loader.after_model_lookups(wrap_new_classes))
         stack.enter_context(_around_init(nn.Linear, lambda *_: "", placer.unnamed_linear))
         stack.enter_context(_around_init(ExpertMapManager, lambda *_: "", placer.expert_map))
+        stack.enter_context(models.around_replaced_experts(placer.named))
         if share.shard is None:
             # These take no memory, so their width need not divide over attention's ranks.
             stack.enter_context(parallel.experts_undivided())
@@ -126,7 +133,7 @@ def _move(parameter: nn.Parameter, device: torch.device) -> None:
     """In place, since a router holds references of its own. The values are yet to be loaded."""
     moved = torch.Tensor._make_subclass(type(parameter), torch.zeros_like(parameter, device=device))
     vars(moved).update(vars(parameter))
-    torch.utils.swap_tensors(parameter, moved)
+    torch.utils.swap_tensors(parameter, moved)  # type: ignore[no-untyped-call]
 
 
 def _free_attention(model: nn.Module, share: Share) -> None:

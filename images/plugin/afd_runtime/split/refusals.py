@@ -63,6 +63,9 @@ def _model_faults(
         yield "it has no layers.N.mlp, block_sparse_moe, feed_forward, ffn or moe"
     if len({block.layer for block in blocks}) < len(blocks):
         yield "two of its FFN blocks have the same layer number"
+    has_own_experts = not runners and any(block.children(Part.ROUTER) for block in blocks)
+    if has_own_experts and (config.compute_gate_on_attention or config.shards > 1):
+        yield f"its experts do not use vLLM's fused MoE; {_WHOLE_BLOCKS}"
     if config.compute_gate_on_attention and not runners:
         yield "it has no router to run on attention; use gate: ffn"
     if config.ffn_expert_parallel > 1 and not runners:

@@ -6,6 +6,7 @@ The kernels themselves are in `platforms/cpu/`, which hands them over by the nam
 import functools
 import importlib
 from collections.abc import Callable, Collection, Mapping
+from inspect import get_annotations
 from typing import Any, NoReturn
 
 import torch
@@ -15,6 +16,11 @@ from afd_runtime.vllm_compat.patching import original, replace
 
 _OPS = {"0.30": "_custom_ops", "0.35": "_cpu_ops"}
 _MOE = "model_executor.layers.fused_moe"
+# Layers look these up while they are built, and then use their PyTorch form.
+_ACTIVATION_OPS = (
+    *("silu_and_mul", "silu_and_mul_with_clamp", "situ_and_mul", "gelu_and_mul"),
+    *("gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick", "relu_squared", "relu2_no_mul"),
+)
 
 
 def install_kernels(
@@ -35,11 +41,13 @@ def install_kernels(
     replace(experts, "apply", kernels["apply_experts"])
     replace(experts, "_supports_activation", staticmethod(lambda kind: kind.value in activations))
     replace(experts, "_supports_no_act_and_mul", staticmethod(lambda: True))
+    _allow_experts_without_a_gate()
     _route_with(kernels["choose"])
     _attend_linearly_with(kernels["attend_linearly"])
 
-    provide_op("silu_and_mul", _looked_up_only)
-    provide_op("silu_and_mul_with_clamp", _looked_up_only)
+    for name in _ACTIVATION_OPS:
+        provide_op(name, _looked_up_only)
+    provide_op("rms_norm", kernels["normalize"])
     # It binds memory to a NUMA node, which is left to the kubelet.
     provide_op("init_cpu_memory_env", lambda nodes: None)
     provide_op("compute_slot_mapping_kernel_impl", kernels["map_slots"])
@@ -48,6 +56,22 @@ def install_kernels(
     provide_op("mamba_chunk_scan_fwd_cpu", kernels["scan"])
     # It is given [channel, tap], and this is the layout that the layer had before.
     provide_op("causal_conv1d_weight_pack", lambda weight: weight[:, None])
+
+
+@functools.cache
+def _allow_experts_without_a_gate() -> None:
+    """Nemotron-H has them. The last of a configuration's checks refuses them on a CPU."""
+    config = _module(f"{_MOE}.config").FusedMoEConfig
+    check = original(config, "__post_init__")
+
+    def check_the_rest(self: Any) -> None:
+        try:
+            check(self)
+        except NotImplementedError:
+            if self.is_act_and_mul:
+                raise
+
+    replace(config, "__post_init__", check_the_rest)
 
 
 @functools.cache
@@ -81,7 +105,6 @@ def _attend_linearly_with(attend: Callable[..., Any]) -> None:
     gdn = _module("model_executor.layers.mamba.ops.cpu.gdn_attention")
     takes = ("mixed_qkv", "b", "a", "core_attn_out", "layer_name")
 
-    @functools.wraps(original(gdn, "cpu_gdn_attention_core", takes))
     def core(mixed_qkv: Any, b: Any, a: Any, core_attn_out: Any, layer_name: Any) -> None:
         context = gdn.get_forward_context()
         if context.attn_metadata is None:
@@ -93,6 +116,9 @@ def _attend_linearly_with(attend: Callable[..., Any]) -> None:
         for rows, output in attend(layer, batch, states, mixed_qkv, b, a):
             core_attn_out[rows] = output
 
+    core.__annotations__ = get_annotations(
+        original(gdn, "cpu_gdn_attention_core", takes), eval_str=True
+    )
     replace(gdn, "cpu_gdn_attention_core", core)
 
 

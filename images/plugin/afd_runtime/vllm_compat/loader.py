@@ -43,6 +43,20 @@ def around_model_creation(
     return replacing(names.BaseModelLoader, "create_model", create_model)
 
 
+def after_model_lookups(then: Callable[[], None]) -> AbstractContextManager[object]:
+    """A multimodal model looks up its language model's class, and imports it, while it is built."""
+    from vllm.model_executor.model_loader import utils
+
+    look_up = original(utils, "get_model_architecture", ("model_config",))
+
+    def look_up_and_tell(model_config: Any) -> Any:
+        found = look_up(model_config)
+        then()
+        return found
+
+    return replacing(utils, "get_model_architecture", look_up_and_tell)
+
+
 def watch_folder(loader: Any, note: Callable[[Path], None]) -> None:
     """Tells `note` where the loader found the weights. Some loaders, as `dummy`, look for none."""
     find_files = getattr(loader, "_prepare_weights", None)

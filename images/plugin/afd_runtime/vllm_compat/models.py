@@ -1,6 +1,7 @@
 """What we need to know of a built model, and cannot ask vLLM for in public."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -22,6 +23,22 @@ def without_towers(model_config: Any) -> AbstractContextManager[object]:
     if model_config.multimodal_config is None:
         return contextlib.nullcontext()
     return replacing(model_config.multimodal_config, "language_model_only", True)
+
+
+def around_replaced_experts(
+    context: Callable[[str], AbstractContextManager[object]],
+) -> AbstractContextManager[object]:
+    """The Transformers backend makes each layer's experts long after the block that holds them."""
+    backend = sys.modules.get("vllm.model_executor.models.transformers.moe")
+    if backend is None:
+        return contextlib.nullcontext()
+    make = original(backend, "FusedMoEFactory", ("prefix",))
+
+    def make_in_context(**settings: Any) -> Any:
+        with context(settings["prefix"]):
+            return make(**settings)
+
+    return replacing(backend, "FusedMoEFactory", make_in_context)
 
 
 def is_from_transformers(block: nn.Module) -> bool:

@@ -111,7 +111,7 @@ def prepare_mrope_positions(
     num_computed_tokens: Tensor,
 ) -> None:
     """A prompt's tokens have a position on each axis of an image. Later ones count on from it."""
-    of_prompts = prefill_positions.unflatten(0, (-1, len(positions)))
+    of_prompts = prefill_positions.unflatten(0, (-1, len(positions)))  # type: ignore[no-untyped-call]
     for row, start, end in _requests(idx_mapping, query_start_loc):
         done = int(num_computed_tokens[row])
         own = torch.arange(done, done + end - start)
