@@ -10,7 +10,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 PYTEST_035 := PATH="$(CURDIR)/$(BIN_035):$$PATH" python -m pytest
 SPLIT := tests/plugin/test_families.py::test_a_split_model_answers_as_the_unsplit_one
 FEW_ON_035 := tests/plugin/test_vllm_compat.py tests/plugin/test_cpu_sampling.py \
-	'$(SPLIT)[deepseek_v3-gate-ffn-2x1]' '$(SPLIT)[qwen3_moe-async-3x1]'
+	'$(SPLIT)[deepseek_v3-gate-ffn-2x1]' '$(SPLIT)[olmoe-async-3x1]'
 # Ascend, and drafts on a CPU, are refused on 0.35.
 ONLY_ON_030 := $(wildcard tests/plugin/test_ascend_*.py tests/plugin/test_draft*.py)
 

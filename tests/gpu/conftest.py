@@ -17,7 +17,7 @@ def _needs_a_gpu():
 def servers(request, tmp_path_factory):
     """Those of all selected tests start side by side, since compiling takes only the CPU."""
     from support.gpu_cases import CASES, write_model
-    from support.gpu_comparison import ARGUMENTS
+    from support.gpu_comparison import arguments_for
     from support.private_network import private_network
     from support.servers import AfdRun, Unsplit
 
@@ -29,12 +29,12 @@ def servers(request, tmp_path_factory):
         started = {}
         for model, path in models.items():
             started[model] = stack.enter_context(
-                Unsplit(path, ARGUMENTS, folder / f"{model}.whole")
+                Unsplit(path, arguments_for(model), folder / f"{model}.whole")
             )
         for name in names:
             spec = {
                 "model": {"name": str(models[CASES[name].model])},
-                "engine": {"args": ARGUMENTS},
+                "engine": {"args": arguments_for(CASES[name].model)},
             }
             server = AfdRun(spec | CASES[name].spec, folder / name, flags=CASES[name].flags)
             started[name] = stack.enter_context(server)

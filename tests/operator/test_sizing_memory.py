@@ -174,7 +174,7 @@ def test_quantization_leaves_out_what_the_checkpoint_does(settings, attention, s
         ({"num_experts_per_tok": 65}, "from 1 to 64"),
         ({"tie_word_embeddings": "false"}, "true or false"),
         ({"model_type": "qwen3_next"}, "sizes are known for deepseek_v2"),
-        ({"vision_config": {}}, "multimodal"),
+        ({"vision_config": {}}, "text models only"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config.quant_method"),
         ({"quantization_config": {"quant_method": "fp8", "ignore": ["re:("]}}, "regular"),
     ],

@@ -12,7 +12,7 @@ from support.sampling import sample
 pytestmark = pytest.mark.model
 
 SHORT, LONG = prompts([2, 70])
-DRAWS, COLD = 300, 0.15
+DRAWS, COLD = 300, 0.45
 FILTERS = {"top_k": 4, "top_p": 0.7, "min_p": 0.2}
 FAVOURED, STOP = 7, 9
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}

@@ -19,14 +19,17 @@ def test_every_name_resolves():
     assert in_child(compat.missing_names) == {}
 
 
-def test_one_rank_halves_large_batches_but_not_while_it_profiles():
-    assert in_child(compat.halves, [(64, False), (8, False), (64, True)]) == ([2, 1, 1], 1)
+def test_one_rank_halves_large_batches_but_not_while_it_profiles(checkpoint):
+    assert in_child(compat.halves, checkpoint("llama"), [(64, False), (8, False), (64, True)]) == (
+        [2, 1, 1],
+        1,
+    )
 
 
 @only_on_035
-def test_microbatches_refuse_to_take_turns_at_all_reduces():
+def test_microbatches_refuse_to_take_turns_at_all_reduces(checkpoint):
     with pytest.raises(ChildError, match="cannot be used with --dbo-schedule all-reduce-overlap"):
-        in_child(compat.halves, [], dbo_schedule="all-reduce-overlap")
+        in_child(compat.halves, checkpoint("llama"), [], dbo_schedule="all-reduce-overlap")
 
 
 def test_a_spawned_engine_accepts_the_configuration(checkpoint):
@@ -41,6 +44,6 @@ def test_a_cpu_refuses_drafts(checkpoint):
         in_child(shard_config, checkpoint("qwen3_moe"), compat.ATTENTION, speculative_config=drafts)
 
 
-def test_ascend_refuses_any_release_but_one():
+def test_ascend_refuses_any_release_but_one(checkpoint):
     with pytest.raises(ChildError, match=r"vLLM 0\.35 is not supported on Ascend"):
-        in_child(compat.start_ascend_on, "0.35")
+        in_child(compat.start_ascend_on, checkpoint("llama"), "0.35")

@@ -21,7 +21,7 @@ def missing_names():
     return missing
 
 
-def halves(steps, **engine):
+def halves(model, steps, **engine):
     """How many microbatches vLLM's GPU runner makes of each step, at two tensor-parallel ranks."""
     from vllm.config import ParallelConfig
     from vllm.v1.worker.gpu import model_runner
@@ -30,7 +30,7 @@ def halves(steps, **engine):
     from afd_runtime.platforms.cuda import Cuda
     from afd_runtime.vllm_compat import microbatches
 
-    args = names.AsyncEngineArgs(**engine)
+    args = names.AsyncEngineArgs(str(model), **engine)
     config = AFDConfig.from_mapping(ATTENTION | {"connector": "mailbox", "microbatches": 2})
     Cuda().adjust_arguments(args, config)
     schedule = {name: value for name, value in vars(args).items() if name == "dbo_schedule"}
@@ -65,8 +65,8 @@ def check_again(pickled):
     return config.additional_config["afd"]
 
 
-def start_ascend_on(release):
+def start_ascend_on(model, release):
     from afd_runtime.platforms.ascend import Ascend
 
     releases.installed = lambda: release
-    Ascend().adjust_arguments(names.AsyncEngineArgs(), AFDConfig.from_mapping(ATTENTION))
+    Ascend().adjust_arguments(names.AsyncEngineArgs(str(model)), AFDConfig.from_mapping(ATTENTION))

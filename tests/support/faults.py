@@ -79,8 +79,8 @@ def keep_own_router():
 def blocks_of_dots3():
     """No fault: Dots3-Note's block, with its own all-reduce, in a model that a CPU can run."""
     # These need CUDA.
-    for name in ("", ".flash_attn_interface"):
-        sys.modules[f"vllm.vllm_flash_attn{name}"] = MagicMock()
+    for name in ("attention", "mtp", "multimodal"):
+        sys.modules[f"vllm.models.dots3_note.nvidia.{name}"] = MagicMock()
     from vllm.model_executor.models import deepseek_v2
     from vllm.models.dots3_note.nvidia.model import Dots3NoteMoE
 

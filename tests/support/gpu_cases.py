@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from support.checkpoints import write_checkpoint
-from support.gpu_comparison import SHAPES
+from census.multimodal import MODELS
+from support.checkpoints import write_checkpoint, write_multimodal
+from support.gpu_comparison import SHAPE, SHAPES
 from support.quantized import write_fp8_checkpoint
 
 
@@ -52,17 +53,29 @@ CASES = {
         "qwen3_moe", attention={"tensorParallel": 2}, options=DEVICE
     ),
     "qwen-tcp": _case("qwen3_moe", name="tcp"),
+    "deepseek-v3-async": _case("deepseek_v3", shards=2),
+    "hybrid-attention": _case("qwen3_next"),
+    "gpt-oss-async": _case("gpt_oss", shards=2),
+    "multimodal": _case("llama4"),
     "planted": _case(
         "deepseek_v2", args=["--worker-extension-cls", "support.dropped_answer.Extension"]
     ),
 }
 
 
+def _write(family, folder):
+    if family != "llama4":
+        return write_checkpoint(family, folder, **SHAPES[family])
+    widths = {"head_dim": 128, "num_key_value_heads": 4, "intermediate_size": 2048}
+    text = MODELS[family]["text_config"] | SHAPE | widths | {"intermediate_size_mlp": 11008}
+    return write_multimodal(family, folder, **MODELS[family] | {"text_config": text})
+
+
 def write_model(model, folder):
     family = model.removesuffix("-fp8")
     if not (folder / family).exists():
         with torch.device("cuda"):
-            write_checkpoint(family, folder / family, **SHAPES[family])
+            _write(family, folder / family)
         torch.cuda.empty_cache()
     if model != family:
         # FP8 products do not depend on the batch size; see SHAPE.

@@ -21,6 +21,13 @@ SHAPES = {
     "deepseek_v2": SHAPE | {"num_key_value_heads": 16, "n_routed_experts": 16},
     "qwen3_moe": SHAPE
     | {"num_key_value_heads": 4, "head_dim": 128, "num_experts": 15, "mlp_only_layers": [0]},
+    "deepseek_v3": SHAPE | {"num_key_value_heads": 16, "n_routed_experts": 16},
+    "qwen3_next": SHAPE
+    | {"num_key_value_heads": 2, "head_dim": 128, "mlp_only_layers": [0]}
+    | {"num_experts": 15, "num_experts_per_tok": 3},
+    "gpt_oss": SHAPE
+    | {"num_key_value_heads": 4, "head_dim": 64, "intermediate_size": 2048}
+    | {"num_local_experts": 15, "num_experts_per_tok": 3},
 }
 ARGUMENTS = [
     *("--dtype", "bfloat16", "--max-model-len", "1024", "--max-num-seqs", "64"),
@@ -29,7 +36,16 @@ ARGUMENTS = [
     *("--skip-tokenizer-init", "--no-enable-prefix-caching"),
     *("--compilation-config", json.dumps({"cudagraph_capture_sizes": [1, 2, 4, 16, 32, 64]})),
 ]
+_OWN_ARGUMENTS = {
+    # The default would have FlashInfer compile a kernel, which needs nvcc.
+    "qwen3_next": ["--gdn-prefill-backend", "triton"],
+    "llama4": ["--language-model-only"],
+}
 PROMPTS = prompts([3 + 7 * index % 90 for index in range(47)] + [700])
+
+
+def arguments_for(model):
+    return ARGUMENTS + _OWN_ARGUMENTS.get(model, [])
 
 
 def log_probabilities(server, at_once):

@@ -120,7 +120,7 @@ FAMILIES: Mapping[str, Family] = {
 def read_model(document: Json, *, fp8_weights: bool = False, fp8_cache: bool = False) -> Model:
     config = Fields(document)
     if "vision_config" in config.values:
-        raise config.error("model_type", "a multimodal model cannot be split; use a text model")
+        raise config.error("model_type", "sizes are known for text models only")
     if (family := FAMILIES.get(name := config.text("model_type"))) is None:
         raise config.error("model_type", f"sizes are known for {either([*FAMILIES])}")
     layers = range(config.count("num_hidden_layers", most=_MOST_LAYERS))
