@@ -111,6 +111,7 @@ _STEP = HEAD | {
 }
 STEP3 = _STEP | {"num_attention_groups": 1, "share_q_dim": 32}
 STEP3P5 = _STEP | {
+    "pad_token_id": 0,
     "num_attention_groups": 2,
     "att_impl_type": "GQA",
     "layer_types": ["full_attention"] * 4,

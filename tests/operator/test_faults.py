@@ -344,13 +344,18 @@ def test_link_secrets_that_keep_being_deleted_are_renewed_ever_more_slowly(deplo
     deployment.serve()
 
     def delete_the_secret_and_the_sets():
-        for secret in deployment.owned("secrets"):
-            deployment.kubectl("delete", "secret", secret["metadata"]["name"], "--ignore-not-found")
-            for pod in deployment.pods("ffn"):
-                with contextlib.suppress(urllib.error.HTTPError):
-                    deployment.on_pod("DELETE", pod)
+        with contextlib.suppress(urllib.error.HTTPError):
+            deployment.set_status(deployment.pods())
         conditions = deployment.get()["status"]["conditions"]
-        return any("Secret keeps being deleted" in each["message"] for each in conditions)
+        # Only a Secret that a server has read is missed, so each update must end first.
+        if any(each["reason"] == "AsDeclared" for each in conditions):
+            for secret in deployment.owned("secrets"):
+                name = secret["metadata"]["name"]
+                deployment.kubectl("delete", "secret", name, "--ignore-not-found")
+                for pod in deployment.pods("ffn"):
+                    deployment.on_pod("DELETE", pod)
+        about = f"--field-selector=involvedObject.name={deployment.name}"
+        return "Secret keeps being deleted" in deployment.kubectl("get", "events", about)
 
     until("a delay", delete_the_secret_and_the_sets, 60)
 

@@ -18,7 +18,9 @@ _OWNERS = {
     (True, False): ([_SHARED, _ROUTED], [_TABLES, _SHARED, _ROUTED]),
     (True, True): ([_ROUTED], [_ROUTED]),
 }
-_SECOND_NAMES = re.compile(r"\.experts\.(gate|_shared|routed_experts\.e_score)|\.mla_attn\.\w+_")
+_SECOND_NAMES = re.compile(
+    r"\.experts\.(gate|router|_shared|routed_experts\.e_score)|\.mla_attn\.\w+_"
+)
 
 
 class Holdings(NamedTuple):

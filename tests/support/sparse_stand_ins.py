@@ -6,6 +6,8 @@ import dataclasses
 import torch
 from torch import nn
 
+from afd_runtime.vllm_compat import releases
+
 NVIDIA_CLASSES = {
     "DeepseekV32ForCausalLM": "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM",
     "GlmMoeDsaForCausalLM": "vllm.models.deepseek_v32.nvidia.model:DeepseekV32ForCausalLM",
@@ -50,9 +52,13 @@ def dense_attention():
             self.indexer = nn.Module()
             self.indexer.wq_b = nn.Linear(config.q_lora_rank, heads * width, bias=False)
             self.indexer.k_norm = nn.LayerNorm(width)
-            self.indexer.wk_weights_proj = MergedColumnParallelLinear(
-                config.hidden_size, [width, heads], bias=False, disable_tp=True
-            )
+            if releases.installed() == "0.30":
+                self.indexer.wk_weights_proj = MergedColumnParallelLinear(
+                    config.hidden_size, [width, heads], bias=False, disable_tp=True
+                )
+            else:
+                self.indexer.wk = nn.Linear(config.hidden_size, width, bias=False)
+                self.indexer.weights_proj = nn.Linear(config.hidden_size, heads, bias=False)
             self.indexer.requires_grad_(False)
 
         def forward(self, positions, hidden_states):

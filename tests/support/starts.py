@@ -55,11 +55,11 @@ def load_first_shard(model, afd, prepare=None, **engine):
 
     from afd_runtime.ffn.shard import load_shard
 
-    log = io.StringIO()
-    logger.addHandler(logging.StreamHandler(log))
     if prepare:
         prepare()
     vllm_config, config = shard_config(model, afd, **engine)
+    log = io.StringIO()
+    logger.addHandler(logging.StreamHandler(log))
     with set_current_vllm_config(vllm_config):
         load_shard(vllm_config, config, 0)
     return log.getvalue()

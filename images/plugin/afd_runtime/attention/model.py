@@ -22,7 +22,7 @@ from afd_runtime.attention.modules import (
     Stub,
 )
 from afd_runtime.config import AFDConfig, ConfigError
-from afd_runtime.split.blocks import Block, is_whole, output_projection
+from afd_runtime.split.blocks import BareExperts, Block, is_whole, output_projection
 from afd_runtime.split.families import family_of
 from afd_runtime.split.model import Skeleton
 from afd_runtime.split.ownership import Layout, Part, part_of
@@ -43,6 +43,8 @@ def attention_model(skeleton: Skeleton, rank: Rank, device: torch.device) -> nn.
                 if name.startswith("experts.") and part_of(name) is Part.SELECTION:
                     experts.register_parameter(name.rpartition(".")[2], parameter)
             block.module.experts = experts
+            if isinstance(block.module, BareExperts):
+                skeleton.model.set_submodule(block.name, experts)
     _forget_experts(skeleton.model, skeleton.vllm_config.compilation_config, skeleton.share.layout)
     model: nn.Module = skeleton.model
     share_lone_tokens(model)

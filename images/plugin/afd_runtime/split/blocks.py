@@ -19,6 +19,14 @@ from afd_runtime.vllm_compat.names import MoERunner, RowParallelLinear, VllmConf
 _SUM_OVER_RANKS = re.compile(r"(?:^|(?<!final)_)(?:all_reduce|reduce_scatter)$")
 
 
+class BareExperts(nn.Module):
+    """Stands for the block where a layer holds its experts directly. It is no part of the model."""
+
+    def __init__(self, runner: nn.Module) -> None:
+        super().__init__()
+        self.experts = runner
+
+
 @dataclass(frozen=True)
 class Block:
     name: str
@@ -83,6 +91,8 @@ def find_blocks(model: nn.Module, layout: Layout) -> list[Block]:
     for name, module in model.named_modules():
         location = layout.locate(name)
         if location is not None and location.part is None:
+            if isinstance(module, MoERunner):
+                module = BareExperts(module)
             runners = (child for child in module.modules() if isinstance(child, MoERunner))
             blocks.append(Block(name, location.layer, module, next(runners, None)))
     return blocks

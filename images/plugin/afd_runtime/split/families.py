@@ -24,12 +24,12 @@ class Family:
     loader_takes_all_experts: bool = False
     """Its loader copies a layer's stacked experts whole, where others ask which are local."""
     router_is_outside: Callable[[Any], bool] = lambda _: False
-    """The layer runs the router and gives the block its logits, so the gate is on attention."""
+    """The layer runs the router, so attention must choose the experts, as it does with `async`."""
     refusal: str | None = None
 
 
 def _gemma4_has_experts(config: Any) -> bool:
-    flags = ("enable_moe_block", "use_second_mlp_block")
+    flags = ("enable_moe_block", "use_second_mlp_block", "num_experts")
     return any(getattr(config, flag, False) for flag in flags)
 
 
@@ -42,8 +42,8 @@ def _nemotron_layout(config: Any) -> Layout:
 _CHUNKS = Family(chunks_rows_itself=True)
 _GEMMA4 = Family(
     # The dense MLP beside the experts has a norm of its own, so the two cannot share an answer.
-    layout=lambda config: Layout("moe") if _gemma4_has_experts(config) else Layout(),
-    renames=((r"(\d)\.experts\.", r"\1.moe.experts."), (r"\.router\.(per_expert)", r".moe.\1")),
+    layout=lambda config: Layout("moe|experts") if _gemma4_has_experts(config) else Layout(),
+    renames=((r"\.router\.(per_expert)", r".moe.\1"),),
     router_is_outside=_gemma4_has_experts,
 )
 _FAMILIES = {
@@ -72,6 +72,8 @@ def fit_to_model(share: Share, model_config: Any) -> Share:
     family, text = family_of(model_config), model_config.hf_text_config
     config = share.config
     if family.router_is_outside(text):
-        config = msgspec.structs.replace(config, compute_gate_on_attention=True)
+        config = msgspec.structs.replace(
+            config, compute_gate_on_attention=True, async_dispatch=True
+        )
     layout = dataclasses.replace(family.layout(text), has_towers=model_config.is_multimodal_model)
     return Share(config, share.shard, layout)

@@ -46,8 +46,8 @@ _PART_OF_CHILD = {
 }
 # DeepSeek V4's checkpoints call the correction bias `gate.bias`.
 _SELECTION = re.compile(
-    r"(?:.+\.)?(?:e_score_correction_bias|expert_bias|router_bias|per_expert_scale|tid2eid|bias_vl)"
-    r"|gate\.bias"
+    r"(?:.+\.)?(?:e_score_correction_bias|expert_bias|router_bias|per_expert_scale|tid2eid|bias_vl"
+    r"|_hash_indices_table)|gate\.bias"
 )
 
 
@@ -77,14 +77,18 @@ class Layout:
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
         above = _LANGUAGE if self.has_towers else _NOT_A_DRAFT
-        return re.compile(rf"{above}(?:layers|blocks)\.(\d+)\.(?:{self.names})(?:$|\.(.+))")
+        return re.compile(rf"{above}(?:layers|blocks)\.(\d+)\.({self.names})(?:$|\.(.+))")
 
     def locate(self, name: str) -> Location | None:
         """Where in an FFN block a tensor or module lies; None if it is outside all of them."""
         match = self._pattern.match(name)
         if match is None or (self.layers is not None and int(match[1]) not in self.layers):
             return None
-        return Location(int(match[1]), None if match[2] is None else part_of(match[2]))
+        layer, block, inside = match.groups()
+        if inside is None:
+            return Location(int(layer), None)
+        # A layer may hold its experts directly, with no block around them.
+        return Location(int(layer), Part.ROUTED if block == "experts" else part_of(inside))
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def building(share: Share, device: torch.device) -> Iterator[None]:
         stack.enter_context(loader.after_model_lookups(wrap_new_classes))
         stack.enter_context(_around_init(nn.Linear, lambda *_: "", placer.unnamed_linear))
         stack.enter_context(_around_init(ExpertMapManager, lambda *_: "", placer.expert_map))
-        stack.enter_context(models.around_replaced_experts(placer.named))
+        stack.enter_context(models.around_loose_experts(placer.named))
         if share.shard is None:
             # These take no memory, so their width need not divide over attention's ranks.
             stack.enter_context(parallel.experts_undivided())

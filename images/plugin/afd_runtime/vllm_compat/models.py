@@ -1,8 +1,9 @@
 """What we need to know of a built model, and cannot ask vLLM for in public."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -25,20 +26,24 @@ def without_towers(model_config: Any) -> AbstractContextManager[object]:
     return replacing(model_config.multimodal_config, "language_model_only", True)
 
 
-def around_replaced_experts(
+@contextlib.contextmanager
+def around_loose_experts(
     context: Callable[[str], AbstractContextManager[object]],
-) -> AbstractContextManager[object]:
-    """The Transformers backend makes each layer's experts long after the block that holds them."""
-    backend = sys.modules.get("vllm.model_executor.models.transformers.moe")
-    if backend is None:
-        return contextlib.nullcontext()
-    make = original(backend, "FusedMoEFactory", ("prefix",))
+) -> Iterator[None]:
+    """These models make their experts outside any block's constructor."""
 
-    def make_in_context(**settings: Any) -> Any:
+    def make_in_context(make: Callable[..., Any], **settings: Any) -> Any:
         with context(settings["prefix"]):
             return make(**settings)
 
-    return replacing(backend, "FusedMoEFactory", make_in_context)
+    with contextlib.ExitStack() as stack:
+        for name in ("transformers.moe", "gemma4"):
+            if module := sys.modules.get(f"vllm.model_executor.models.{name}"):
+                make = functools.partial(
+                    make_in_context, original(module, "FusedMoEFactory", ("prefix",))
+                )
+                stack.enter_context(replacing(module, "FusedMoEFactory", make))
+        yield
 
 
 def is_from_transformers(block: nn.Module) -> bool:
