@@ -115,7 +115,15 @@ def test_a_token_that_was_refused_for_a_moment_is_used_again(proxy, operator, de
         proxy.add("watch", "/afddeployments", status(401)),
         proxy.add("watch", "/pods", status(401), times=2),
     ]
-    proxy.end_watches()
+
+    def have_begun():
+        # A watch that was just being opened escapes the first end.
+        for fault, ending in zip(faults, ("/afddeployments", "/pods"), strict=True):
+            if not fault.met:
+                proxy.end_watches(ending)
+        return all(fault.met for fault in faults)
+
+    until("the refusals", have_begun)
     assert_follows_edits_and_pods(operator, deployment, 2)
     assert [len(each.met) for each in faults] == [1, 2]
 

@@ -40,18 +40,23 @@ def paged(**features):
     return query, key, value, output
 
 
-@pytest.mark.parametrize(("window", "cap"), [(-1, 0), (5, 0), (-1, 1.5)])
-def test_it_equals_attention_worked_out_one_head_at_a_time(monkeypatch, window, cap):
+@pytest.mark.parametrize(
+    ("window", "cap", "sinks"),
+    [(-1, 0, None), (5, 0, None), (-1, 1.5, None), (5, 0, torch.arange(HEADS) / 2)],
+)
+def test_it_equals_attention_worked_out_one_head_at_a_time(monkeypatch, window, cap, sinks):
     monkeypatch.setattr(attention, "QUERY_CHUNK", 3)
-    query, key, value, output = paged(sliding_window=window, softcap=cap)
+    query, key, value, output = paged(sliding_window=window, softcap=cap, s_aux=sinks)
     for row in range(NEW):
         end = LENGTH - NEW + row + 1
         seen = slice(end - window if window > 0 else 0, end)
         for head in range(HEADS):
             scores = 0.5 * key[seen, head // 2] @ query[row, head]
             scores = cap * (scores / cap).tanh() if cap else scores
+            # A sink takes its share of the weights, and has no value.
+            total = scores.exp().sum() + (0 if sinks is None else sinks[head].exp())
             torch.testing.assert_close(
-                output[row, head], scores.softmax(0) @ value[seen, head // 2]
+                output[row, head], scores.exp() / total @ value[seen, head // 2]
             )
 
 
@@ -59,7 +64,6 @@ def test_it_equals_attention_worked_out_one_head_at_a_time(monkeypatch, window, 
     ("feature", "name"),
     [
         ({"alibi_slopes": torch.ones(HEADS)}, "ALiBi"),
-        ({"s_aux": torch.ones(HEADS)}, "attention sinks"),
         ({"causal": False}, "not causal"),
     ],
 )

@@ -142,7 +142,11 @@ def test_a_slow_shard_is_left_for_an_idle_spare(own, afd, from_the_start):
     shards = [own(ToyShard(afd, host=host, before=before(host))) for host in hosts]
     eventually(lambda: not any(map(not_ready, shards)))
     if not from_the_start:
-        eventually(lambda: client.step() or min(map(batches, shards)) > pace.WINDOW)
+        # The client tries each shard once, and then learns the usual pace from the one it is on.
+        eventually(lambda: client.step() or min(map(batches, shards)) > 0)
+        for _ in range(2 * pace.WINDOW):
+            time.sleep(0.01)
+            client.step()
     slow.add(left := client.host())
     eventually(lambda: client.step() or client.host() not in (left, None))
     for _ in range(20):

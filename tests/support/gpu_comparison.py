@@ -57,7 +57,11 @@ def log_probabilities(server, at_once):
 
     def ask(index):
         forced = {"allowed_token_ids": [2 + index]}
-        ((_, _, steps),) = server.complete([PROMPTS[index]], 4 + index % 13, VOCABULARY, **forced)
+        ((_, tokens, steps),) = server.complete(
+            [PROMPTS[index]], 4 + index % 13, VOCABULARY, **forced
+        )
+        # vLLM's V1 runner can swap these between requests, which would pass for noise.
+        assert set(tokens) == {2 + index}
         return [[step[token] for token in range(VOCABULARY)] for step in steps]
 
     with ThreadPoolExecutor(at_once) as pool:

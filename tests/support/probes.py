@@ -1,5 +1,6 @@
 """Measurements taken inside a role's process."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -23,6 +24,7 @@ def tally_allocations(folder):
 
     create = BaseModelLoader.create_model
 
+    @functools.wraps(create)
     def tallied(*args, **kwargs):
         with Tally() as tally:
             model = create(*args, **kwargs)
