@@ -14,7 +14,7 @@ FEW_ON_035 := tests/plugin/test_vllm_compat.py tests/plugin/test_cpu_sampling.py
 # Ascend, and drafts on a CPU, are refused on 0.35.
 ONLY_ON_030 := $(wildcard tests/plugin/test_ascend_*.py tests/plugin/test_draft*.py)
 
-.PHONY: setup setup-0.35 lint check test test-0.35 census test-images demo images
+.PHONY: setup setup-0.35 lint check test test-long test-0.35 census test-images demo images
 
 setup: .venv/installed
 
@@ -45,11 +45,15 @@ lint: setup
 	$(BIN)/lint-imports
 
 check: lint
-	$(BIN)/pytest -m 'not model and not cluster and not slow and not gpu'
+	$(BIN)/pytest -m 'not model and not cluster and not slow and not long and not gpu'
 
 test: lint setup-0.35
-	$(BIN)/pytest
+	$(BIN)/pytest -m 'not long'
 	$(PYTEST_035) $(FEW_ON_035)
+
+# The scenarios that would take `make test` over 40 minutes.
+test-long: setup
+	$(BIN)/pytest -m long
 
 # The model tests on vLLM 0.35, of which `make test` runs a few.
 test-0.35: setup-0.35

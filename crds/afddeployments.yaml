@@ -286,7 +286,8 @@ spec:
                   name:
                     description: 'What carries activations between the roles. Unset: mailbox on nvidia
                       or with colocate, hccl on ascend, and else tcp. Those that end in AFDConnector need
-                      an image with vllm-project/afd-plugin.'
+                      an image with vllm-project/afd-plugin. With none the model is not split: the servers
+                      are stock vLLM with expert parallelism, and the FFN''s settings are ignored.'
                     type: string
                     enum:
                     - tcp
@@ -298,6 +299,7 @@ spec:
                     - DeepEPM2NAFDConnector
                     - CAMP2pAFDConnector
                     - CAMAsyncAFDConnector
+                    - none
                   gate:
                     description: 'Where the router runs. Unset: attention if async, else ffn.'
                     type: string
@@ -1092,16 +1094,18 @@ spec:
                 type: boolean
                 default: true
               autoscaling:
-                description: Has an autoscaler move `replicas`.
+                description: Has an autoscaler move `replicas`, and the number of sets too if you ask.
                 type: object
                 properties:
                   provider:
-                    description: Whether a HorizontalPodAutoscaler or a KEDA ScaledObject moves `replicas`.
+                    description: 'What moves `replicas`: a HorizontalPodAutoscaler, a KEDA ScaledObject,
+                      or the operator itself, which reads its pods'' metrics and so needs no Prometheus.'
                     type: string
                     default: hpa
                     enum:
                     - hpa
                     - keda
+                    - builtin
                   minReplicas:
                     description: The fewest servers. 0 needs keda and a trigger of your own.
                     type: integer
@@ -1127,8 +1131,8 @@ spec:
                     maximum: 1000000
                     minimum: 0.001
                   behavior:
-                    description: 'The `behavior` of the HorizontalPodAutoscaler: how fast it scales up
-                      and down.'
+                    description: How fast it scales up and down, as in a HorizontalPodAutoscaler. builtin
+                      reads it too.
                     type: object
                     x-kubernetes-preserve-unknown-fields: true
                   prometheusAddress:
@@ -1172,6 +1176,42 @@ spec:
                       required:
                       - type
                     maxItems: 32
+                  sets:
+                    description: Has FFN sets follow their own load, in place of `serversPerSet`. With
+                      any provider.
+                    type: object
+                    properties:
+                      min:
+                        description: The fewest sets while there is a server. `spareSets` come on top.
+                        type: integer
+                        default: 1
+                        maximum: 10000
+                        minimum: 1
+                      max:
+                        description: The most sets.
+                        type: integer
+                        maximum: 10000
+                        minimum: 1
+                      secondsPerToken:
+                        description: 'Above this time between two tokens of an answer, a set is added
+                          if it would help, even one that is not worth its devices. Unset: sets are chosen
+                          for the most tokens from each device.'
+                        type: number
+                        maximum: 3600
+                        minimum: 0.001
+                      stabilizationSeconds:
+                        description: 'How long the load must call for fewer sets before one is removed.
+                          One is added after a minute, or after this if it is shorter. Unset: 300, or
+                          a set''s loading time if longer.'
+                        type: integer
+                        maximum: 86400
+                        minimum: 0
+                    required:
+                    - max
+                    x-kubernetes-validations:
+                    - fieldPath: .max
+                      message: must be at least min
+                      rule: self.max >= self.min
                 required:
                 - maxReplicas
                 x-kubernetes-validations:
@@ -1183,28 +1223,70 @@ spec:
                     to report'
                   rule: self.minReplicas > 0 || (has(self.triggers) && size(self.triggers) > 0)
                 - fieldPath: .provider
-                  message: keda needs prometheusAddress or triggers, and hpa takes neither
+                  message: keda needs prometheusAddress or triggers, and the others take neither
                   rule: (self.provider == 'keda') == (has(self.prometheusAddress) || (has(self.triggers)
                     && size(self.triggers) > 0))
                 - fieldPath: .target
                   message: must be below 1 for kvCacheUsage, which is a fraction
                   rule: self.metric != 'kvCacheUsage' || !has(self.target) || double(self.target) < 1.0
+              disaggregation:
+                description: 'Makes this the prefill or the decode side of a pool. Unset: each server
+                  does both.'
+                type: object
+                properties:
+                  pool:
+                    description: A name that the prefill and the decode resources share, within one namespace.
+                    type: string
+                    maxLength: 63
+                    pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?$
+                  phase:
+                    description: Clients call a decode resource. Its servers have the pool's prefill servers
+                      compute each prompt, and do that themselves when none can.
+                    type: string
+                    enum:
+                    - prefill
+                    - decode
+                required:
+                - pool
+                - phase
+              inherit:
+                description: Which of the resource's own labels and annotations are copied to each new
+                  pod.
+                type: object
+                properties:
+                  labels:
+                    description: The keys of the labels to copy. A * stands for any text, as in example.com/*.
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 317
+                      pattern: ^[-A-Za-z0-9_./*]+$
+                    maxItems: 64
+                  annotations:
+                    description: The keys of the annotations to copy, likewise.
+                    type: array
+                    items:
+                      type: string
+                      maxLength: 317
+                      pattern: ^[-A-Za-z0-9_./*]+$
+                    maxItems: 64
             required:
             - model
             x-kubernetes-validations:
             - fieldPath: .connector.name
-              message: must be tcp, nccl, mailbox, P2pNcclAFDConnector or DeepEPM2NAFDConnector on nvidia
+              message: must be tcp, nccl, mailbox, P2pNcclAFDConnector, DeepEPM2NAFDConnector or none
+                on nvidia
               rule: '!(has(self.connector.name) ? self.connector.name in [''gloo'', ''hccl'', ''CAMP2pAFDConnector'',
                 ''CAMAsyncAFDConnector''] : self.accelerator in [''ascend'']) || (self.accelerator !=
                 ''nvidia'')'
             - fieldPath: .connector.name
-              message: must be tcp, hccl, CAMP2pAFDConnector or CAMAsyncAFDConnector on ascend
+              message: must be tcp, hccl, CAMP2pAFDConnector, CAMAsyncAFDConnector or none on ascend
               rule: '!(has(self.connector.name) ? self.connector.name in [''gloo'', ''nccl'', ''mailbox'',
                 ''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector''] : ((has(self.topology.colocate) &&
                 self.topology.colocate) ? self.accelerator in [''nvidia'', ''cpu''] : self.accelerator
                 in [''nvidia''])) || (self.accelerator != ''ascend'')'
             - fieldPath: .connector.name
-              message: must be tcp, gloo or mailbox on cpu
+              message: must be tcp, gloo, mailbox or none on cpu
               rule: '!(has(self.connector.name) ? self.connector.name in [''nccl'', ''hccl'', ''P2pNcclAFDConnector'',
                 ''DeepEPM2NAFDConnector'', ''CAMP2pAFDConnector'', ''CAMAsyncAFDConnector''] : self.accelerator
                 in [''ascend'']) || (self.accelerator != ''cpu'')'
@@ -1250,7 +1332,7 @@ spec:
             - fieldPath: .connector.microbatches
               message: must be 1 except with mailbox on nvidia
               rule: '!(has(self.connector.name) ? self.connector.name in [''tcp'', ''gloo'', ''nccl'',
-                ''hccl''] : ((has(self.topology.colocate) && self.topology.colocate) ? self.accelerator
+                ''hccl'', ''none''] : ((has(self.topology.colocate) && self.topology.colocate) ? self.accelerator
                 in [''ascend''] : self.accelerator in [''ascend'', ''cpu''])) || (self.connector.microbatches
                 == 1)'
             - fieldPath: .connector.microbatches
@@ -1262,7 +1344,8 @@ spec:
             - fieldPath: .connector.vllmVersion
               message: is only for upstream connectors
               rule: '!(has(self.connector.name) ? self.connector.name in [''tcp'', ''gloo'', ''nccl'',
-                ''hccl'', ''mailbox''] : self.accelerator in [''nvidia'', ''ascend'', ''cpu'']) || (!has(self.connector.vllmVersion))'
+                ''hccl'', ''mailbox'', ''none''] : self.accelerator in [''nvidia'', ''ascend'', ''cpu''])
+                || (!has(self.connector.vllmVersion))'
             - fieldPath: .engine.image
               message: with an upstream connector, name an image that has vllm-project/afd-plugin
               rule: '!(has(self.connector.name) ? self.connector.name in [''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector'',
@@ -1446,6 +1529,21 @@ spec:
               rule: '!has(self.model.prefetch) || !self.model.prefetch || !has(self.connector.name) ||
                 !(self.connector.name in [''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector'', ''CAMP2pAFDConnector'',
                 ''CAMAsyncAFDConnector''])'
+            - fieldPath: .disaggregation
+              message: the AFD runtime pairs the servers, and upstream images lack it
+              rule: '!has(self.disaggregation) || !has(self.connector.name) || !(self.connector.name in
+                [''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector'', ''CAMP2pAFDConnector'', ''CAMAsyncAFDConnector''])'
+            - fieldPath: .disaggregation
+              message: the KV cache moves by NIXL, which does not run on ascend
+              rule: '!has(self.disaggregation) || self.accelerator != ''ascend'''
+            - fieldPath: .autoscaling.sets
+              message: with colocate or an upstream connector each server has its own set; remove it
+              rule: '!has(self.autoscaling) || !has(self.autoscaling.sets) || !((has(self.topology.colocate)
+                && self.topology.colocate) || (has(self.connector.name) && self.connector.name in [''P2pNcclAFDConnector'',
+                ''DeepEPM2NAFDConnector'', ''CAMP2pAFDConnector'', ''CAMAsyncAFDConnector'']))'
+            - fieldPath: .topology.serversPerSet
+              message: autoscaling.sets decides the number of sets; remove one of the two
+              rule: '!has(self.autoscaling) || !has(self.autoscaling.sets) || !has(self.topology.serversPerSet)'
           status:
             description: What the operator last saw.
             type: object
@@ -1496,6 +1594,85 @@ spec:
                 - direct
                 - nixlDevice
                 - nixlHost
+              autoscaling:
+                description: What the operator's own autoscaling remembers, so that another operator can
+                  carry on.
+                type: object
+                properties:
+                  time:
+                    description: When the load was last judged, in seconds since 1970.
+                    type: integer
+                  servers:
+                    description: 'With `provider: builtin`.'
+                    type: object
+                    properties:
+                      message:
+                        description: What the built-in autoscaler last saw and decided.
+                        type: string
+                      level:
+                        description: The servers that the load calls for, smoothed.
+                        type: number
+                      trend:
+                        description: By how many that grows in an hour, smoothed.
+                        type: number
+                      capacity:
+                        description: The requests that one server has been seen to run at once.
+                        type: number
+                      recommendations:
+                        description: When each number of servers was last called for, within the stabilization
+                          windows.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            time:
+                              description: In seconds since 1970.
+                              type: integer
+                            servers:
+                              description: A number of servers, or a change of it.
+                              type: integer
+                          required:
+                          - time
+                          - servers
+                      changes:
+                        description: The changes of `replicas` that the policies in `behavior` still count.
+                        type: array
+                        items:
+                          type: object
+                          properties:
+                            time:
+                              description: In seconds since 1970.
+                              type: integer
+                            servers:
+                              description: A number of servers, or a change of it.
+                              type: integer
+                          required:
+                          - time
+                          - servers
+                    required:
+                    - message
+                  sets:
+                    description: With `autoscaling.sets`.
+                    type: object
+                    properties:
+                      message:
+                        description: What was last seen and decided.
+                        type: string
+                      count:
+                        description: The sets that the load calls for, without spares.
+                        type: integer
+                      wanted:
+                        description: Another number that the load has called for, but not yet for long
+                          enough.
+                        type: integer
+                      since:
+                        description: Since when it has, in seconds since 1970.
+                        type: integer
+                    required:
+                    - message
+                    - count
+                required:
+                - time
               revisions:
                 description: The revisions of the last valid spec.
                 type: object

@@ -17,6 +17,10 @@ jobs:
   test:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test, test-long]
     steps:
       - uses: actions/checkout@v4
         with: {persist-credentials: false}
@@ -28,7 +32,7 @@ jobs:
         # The sandbox needs root, and the operator's pod reads the checkout as another user.
         run: |
           chmod o+rx "$HOME"
-          sudo env "PATH=$PATH" CI=true make test
+          sudo env "PATH=$PATH" CI=true make ${{ matrix.target }}
 
   versions:
     if: github.ref_type == 'tag'

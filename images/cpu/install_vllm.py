@@ -15,6 +15,9 @@ RELEASES = ("0.30.0", "0.35.0")
 # 0.35 asks for torch 2.14, but only its compiled kernels need that, and a CPU loads none of them.
 TORCH = "torch==2.13.0"
 TORCHVISION = "torchvision==0.28.*"
+# vLLM moves a KV cache through this thin package, which finds the build that the plugin installs.
+# Its own requirements would add a second build, for CUDA 12.
+NIXL = "nixl==1.5.2"
 NOT_FOR_CPU = re.compile(
     r"torch(audio|vision|codec)?\b|nvidia-|pynv|nvtx|flashinfer|tilelang|fastsafetensors"
     r"|instanttensor|quack-|tokenspeed-|humming-|xgrammar",
@@ -55,6 +58,7 @@ def main() -> None:
     parser.add_argument("release", nargs="?", choices=RELEASES, default=RELEASES[0])
     install_vllm(parser.parse_args().release)
     install_torchvision()
+    pip("install", "--no-deps", NIXL)
 
 
 if __name__ == "__main__":

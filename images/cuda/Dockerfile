@@ -10,5 +10,7 @@ RUN python3 -c "from importlib.metadata import version; v = version('vllm'); \
 assert v.startswith(('0.30.', '0.35.')), f'BASE_IMAGE has vLLM {v}; the plugin needs 0.30 or 0.35'"
 COPY images/plugin /tmp/plugin
 RUN python3 -m pip install --no-cache-dir '/tmp/plugin[nixl]' && rm -r /tmp/plugin
+# vLLM moves a KV cache through this thin package. A base that has it keeps its own.
+RUN python3 -m pip install --no-cache-dir --no-deps nixl
 # The operator gives each role its command.
 ENTRYPOINT []

@@ -24,10 +24,11 @@ def serve(cluster, namespace):
 
     with contextlib.ExitStack() as stack:
 
-        def start(name, spec=None, family="qwen3_moe"):
+        def start(name, spec=None, family="qwen3_moe", wait=True):
             served = Served(cluster, namespace, name, family, spec or {})
             stack.callback(served.close)
-            served.wait_until_ready()
+            if wait:
+                served.wait_until_ready()
             return served
 
         yield start

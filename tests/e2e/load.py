@@ -41,9 +41,11 @@ def stream(url, prompt, count, on_token=lambda: None, headers=()):
     return prompt, tokens, steps
 
 
-def undisturbed_run(served):
+def undisturbed_run(served, headers=()):
     with ThreadPoolExecutor(CLIENTS) as pool:
-        answers = list(pool.map(lambda prompt: stream(served.url, prompt, TOKENS), PROMPTS))
+        answers = list(
+            pool.map(lambda prompt: stream(served.url, prompt, TOKENS, headers=headers), PROMPTS)
+        )
     checkpoints.assert_exact(served.checkpoint, answers)
     return answers
 
@@ -55,9 +57,10 @@ class Load:
         served.patch({"replicas": 2})
     """
 
-    def __init__(self, url, expected, pause=0):
+    def __init__(self, url, expected, pause=0, headers=()):
         """A `pause` between a client's requests leaves the cores to pods that are starting."""
         self._url, self._expected, self._pause = url, expected, pause
+        self._headers = headers
         self._stopped = threading.Event()
         self._pool = ThreadPoolExecutor(CLIENTS)
         self._finished = [0] * CLIENTS
@@ -107,7 +110,9 @@ class Load:
         ):
             if self._stopped.wait(self._pause):
                 return
-            _, got_tokens, got_steps = stream(self._url, prompt, len(tokens), self._note_token)
+            _, got_tokens, got_steps = stream(
+                self._url, prompt, len(tokens), self._note_token, self._headers
+            )
             assert got_tokens == tokens, f"{got_tokens} differs from the undisturbed {tokens}"
             # One lost part of one call seldom changes a token, but it does change these.
             for token, got, step in zip(tokens, got_steps, steps, strict=True):

@@ -4,7 +4,7 @@ import contextlib
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from afd_operator.api.names import STATUS_PORT
+from afd_operator.api.names import HTTP_PORT, STATUS_PORT
 from afd_sandbox.processes import wait_for
 from e2e.support import pods_of
 
@@ -14,6 +14,14 @@ def metric(served, pod, name, port=STATUS_PORT, **labels):
     samples = (sample for family in families for sample in family.samples)
     [value] = (s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
     return value
+
+
+def total(served, name, **labels):
+    """Of one of the API's metrics, over all servers."""
+    pages = (served.get(pod, HTTP_PORT, "/metrics") for pod in served.pods("attention"))
+    families = (family for page in pages for family in text_string_to_metric_families(page))
+    samples = (sample for family in families for sample in family.samples)
+    return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
 
 
 def wait_for_more(served, pod, name, than=None, port=STATUS_PORT):

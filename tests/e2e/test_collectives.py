@@ -70,7 +70,9 @@ def probed(cluster, namespace, pod):
 
 
 @pytest.mark.model
-@pytest.mark.parametrize("parallelism", ["dataParallel", "tensorParallel"])
+@pytest.mark.parametrize(
+    "parallelism", ["dataParallel", pytest.param("tensorParallel", marks=pytest.mark.long)]
+)
 def test_a_server_over_two_pods_gives_the_unsplit_models_numbers(serve, parallelism):
     topology = {"attention": {parallelism: 2, "pods": 2}}
     served = serve(parallelism.lower(), {"topology": topology})

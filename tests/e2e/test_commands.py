@@ -185,6 +185,7 @@ def test_the_demo_lists_pods_on_two_nodes_and_prints_the_answer():
 
 
 @pytest.mark.model
+@pytest.mark.long
 def test_without_privileges_the_demo_says_why_and_uses_afd_run():
     import psutil
 

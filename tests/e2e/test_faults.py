@@ -93,8 +93,17 @@ def copies_of(served, server, shard):
         for pod in pods
         if pod["metadata"]["labels"][POD_INDEX_LABEL] == str(shard)
     }
-    links = {pod: metric(served, pod, "afd_ffn_links") for pod in copies & {*served.pods("ffn")}}
-    assert sorted(links.values()) == [0, 1]
+    copies &= {*served.pods("ffn")}
+    links = {}
+
+    def is_settled():
+        # A busy server moves once to each new copy, to try it.
+        served.complete(PROMPTS[:1], 4)
+        are_tried = all(metric(served, pod, BATCHES) for pod in copies)
+        links.update({pod: metric(served, pod, "afd_ffn_links") for pod in copies})
+        return are_tried and sorted(links.values()) == [0, 1]
+
+    wait_for("the server to have tried both", is_settled, 60)
     return sorted(links, key=links.get, reverse=True)
 
 
@@ -211,6 +220,7 @@ def test_requests_wait_for_the_replacement_of_the_only_set(served, server, load)
     assert not {*victims} & lives(served).keys()
 
 
+@pytest.mark.long
 def test_servers_join_and_leave_and_finish_their_streams(cluster, served, server, expected):
     shards = only_set(served)
     with (

@@ -10,7 +10,7 @@ from e2e.load import Load, undisturbed_run
 from e2e.metrics_adapter import serving_custom_metrics
 from e2e.support import ROLE, get, pods_of
 
-pytestmark = [pytest.mark.cluster, pytest.mark.model]
+pytestmark = [pytest.mark.cluster, pytest.mark.model, pytest.mark.long]
 
 
 @pytest.fixture(scope="module")

@@ -104,7 +104,7 @@ spec: {}
         "f:10: spec.model.name: is required; add it",
         "f:11: spec.model.dtyp: unknown field; did you mean dtype?",
         "f:12: spec.connector.name: hccl does not run on nvidia; use tcp, nccl, mailbox, "
-        "P2pNcclAFDConnector or DeepEPM2NAFDConnector",
+        "P2pNcclAFDConnector, DeepEPM2NAFDConnector or none",
         'f:16: spec.engine.env[1].value: on is read as a boolean; put it in quotes: "on"',
         "f:19: spec.engine.resources.limits.example.com/nic: 0.5 is read as a number; put it in "
         'quotes: "0.5"',

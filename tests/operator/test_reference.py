@@ -38,13 +38,14 @@ def test_kubectl_explain_shows_the_descriptions(api):
 def test_every_example_is_valid(root):
     resources = read_resources([str(root / "examples")])
     names = {each.metadata.name for each in resources}
-    assert len(names) == len([*(root / "examples").glob("*.yaml")])
+    assert len(names) == len(resources) >= len([*(root / "examples").glob("*.yaml")])
 
 
 def test_the_manual_lists_exactly_the_metrics_that_exist(root):
     holders = metrics, client, AttentionMetrics(), ShardMetrics()
     found = (each for holder in holders for each in vars(holder).values())
     families = [f for each in found if isinstance(each, MetricWrapperBase) for f in each.describe()]
+    families += ShardMetrics().batch_sizes.collect()
     names = {each.name + "_total" * (each.type == "counter") for each in families}
     listed = re.findall(r"(?m)^\| `(afd_\w+)` \|", (root / "docs/monitoring.md").read_text())
     assert set(listed) - {"afd_deployment", "afd_role", "afd_group"} == names

@@ -13,6 +13,7 @@ from afd_operator.api.schema import InvalidResource
 from afd_sandbox.errors import SandboxError
 
 IMAGE = {"engine": {"image": "upstream"}}
+POOL, SETS = {"pool": "a", "phase": "decode"}, {"maxReplicas": 2, "sets": {"max": 2}}
 P2P, DEEPEP, CAM, CAM_ASYNC = UPSTREAM
 
 
@@ -75,6 +76,15 @@ REFUSED_BY_BOTH = [
     ({"connector": {"options": {"merge": "no"}}}, "spec.connector.options.merge"),
     ({"connector": {"options": {"link_timeout_seconds": 0}}}, "0 should be greater than 0"),
     ({"rollout": {"maxSurge": 0}}, "spec.rollout.maxUnavailable"),
+    ({"disaggregation": {"pool": "a"}}, "spec.disaggregation.phase: is required"),
+    ({"disaggregation": POOL | {"pool": "A b"}}, "spec.disaggregation.pool"),
+    ({"disaggregation": POOL, "accelerator": "ascend"}, "does not run on ascend"),
+    (upstream(P2P, disaggregation=POOL), "spec.disaggregation: cannot be used with P2p"),
+    ({"autoscaling": {"maxReplicas": 2, "sets": {"min": 3, "max": 2}}}, "2 is below min"),
+    (colocated(autoscaling=SETS), "spec.autoscaling.sets: with colocate"),
+    (upstream(P2P, autoscaling=SETS), "each server has its own set"),
+    ({"autoscaling": SETS, "topology": {"serversPerSet": 2}}, "would each decide"),
+    ({"inherit": {"labels": ["a b"]}}, "spec.inherit.labels[0]"),
     (
         {"topology": {"ffn": {"expertParallel": 4, "pods": 3}}},
         "spec.topology.ffn.pods: 3 pods cannot share expertParallel 4 evenly; use 1, 2 or 4",

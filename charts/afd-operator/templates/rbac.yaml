@@ -9,7 +9,7 @@ rules:
     resources: [afddeployments]
     verbs: [list, watch]
   - apiGroups: [serving.afd.dev]
-    resources: [afddeployments/status]
+    resources: [afddeployments/status, afddeployments/scale]
     verbs: [patch]
   # Some clusters ask for this before an object may name a deployment as its owner.
   - apiGroups: [serving.afd.dev]

@@ -9,6 +9,8 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 
 SECRET_VARIABLE = "AFD_LINK_SECRET"
+CPU_KERNELS_KEY = "afd_cpu_kernels"
+"""In place of `afd`, with the value {}: no split, but the plugin's kernels for a CPU."""
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Port = Annotated[int, msgspec.Meta(ge=1, le=65535)]

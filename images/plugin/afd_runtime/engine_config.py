@@ -15,6 +15,7 @@ from afd_runtime.vllm_compat.names import (
     current_platform,
     has_deep_ep,
 )
+from afd_runtime.vllm_compat.workers import extend_worker
 
 POD_RANKS_KEY = "afd_pod_ranks"
 EAGER_KEY = "afd_eager"
@@ -90,6 +91,8 @@ def adjust_arguments(args: Any, config: AFDConfig) -> None:
         # Users give both roles the same arguments, but only attention drafts.
         for name in _DRAFT_ARGUMENTS:
             setattr(args, name, None)
+        # Nor has a shard a KV cache to move, offload or report on.
+        args.kv_transfer_config = args.kv_events_config = args.kv_offloading_size = None
         args.per_request_spec_decode_metrics = "none"
     elif config.failover_seconds > _GLOO_SECONDS / 2 and not args.cpu_distributed_timeout_seconds:
         # While one data-parallel rank waits for a set, the others wait for it.
@@ -152,7 +155,7 @@ def adjust_config(vllm_config: Any, config: AFDConfig) -> None:
     # For a dense model, vLLM hides data parallelism from its workers.
     pod_ranks = max(parallel.data_parallel_size_local, 1) * parallel.local_world_size
     vllm_config.additional_config = {**vllm_config.additional_config, POD_RANKS_KEY: pod_ranks}
-    parallel.worker_cls = f"afd_runtime.attention.worker.{parallel.worker_cls.replace('.', ':')}"
+    extend_worker(vllm_config, "afd_runtime.attention.worker")
     if config.microbatches > 1:
         _check_batches_can_be_halved(vllm_config)
     if not CONNECTORS[config.connector].fits_in_graphs:

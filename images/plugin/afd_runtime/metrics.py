@@ -1,6 +1,10 @@
 """The Prometheus metrics of one attention rank or one shard."""
 
+from collections import defaultdict
+from collections.abc import Iterator
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import CounterMetricFamily
 
 SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5, 30)
 ROWS = tuple(2**power for power in range(15))
@@ -43,6 +47,36 @@ class AttentionMetrics(_Metrics):
         )
 
 
+class BatchSizes:
+    """How a batch's time grows with its rows, which tells the operator what another set would gain.
+
+    It keeps plain sums, since labelled counters would cost each batch several microseconds.
+    """
+
+    _TEXTS = (
+        ("batches", "Batches of over half of up_to rows, and at most that many."),
+        ("rows", "The rows of those batches."),
+        ("seconds", "The time spent on those batches."),
+    )
+
+    def __init__(self) -> None:
+        self._sums: defaultdict[int, list[float]] = defaultdict(lambda: [0, 0, 0])
+
+    def record(self, rows: int, seconds: float) -> None:
+        sums = self._sums[(rows - 1).bit_length()]
+        sums[0] += 1
+        sums[1] += rows
+        sums[2] += seconds
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        by_size = sorted(self._sums.copy().items())
+        for column, (name, text) in enumerate(self._TEXTS):
+            family = CounterMetricFamily(f"afd_ffn_sized_{name}", text, labels=["up_to"])
+            for power, sums in by_size:
+                family.add_metric([str(2**power)], sums[column])
+            yield family
+
+
 class ShardMetrics(_Metrics):
     def __init__(self) -> None:
         super().__init__()
@@ -51,6 +85,8 @@ class ShardMetrics(_Metrics):
         )
         self.batch_rows = self._histogram("ffn_batch_rows", "Rows in a batch.", ROWS)
         self.batch_clients = self._histogram("ffn_batch_clients", "Calls in a batch.", CLIENTS)
+        self.batch_sizes = BatchSizes()
+        self.registry.register(self.batch_sizes)
         self.busy_seconds = self._counter(
             "ffn_busy_seconds", "Time spent on batches; its rate is the busy fraction."
         )

@@ -1,9 +1,9 @@
-"""vLLM's entry point. Without an `afd` key in --additional-config it changes nothing."""
+"""vLLM's entry point. Without one of our keys in --additional-config it changes nothing."""
 
 from collections.abc import Callable
 from typing import Any
 
-from afd_runtime.config import AFDConfig, ConfigError
+from afd_runtime.config import CPU_KERNELS_KEY, AFDConfig, ConfigError
 from afd_runtime.log import logger
 from afd_runtime.vllm_compat import releases
 from afd_runtime.vllm_compat.engine_args import around_engine_config
@@ -18,10 +18,15 @@ def register() -> None:
 
 
 def _configure_role(engine_args: Any, create: Callable[[], Any]) -> Any:
-    config = AFDConfig.find(engine_args.additional_config)
-    if config is None:
+    settings = engine_args.additional_config
+    config = AFDConfig.find(settings)
+    if config is None and not (isinstance(settings, dict) and CPU_KERNELS_KEY in settings):
         return create()
     releases.installed()
+    if config is None:
+        from afd_runtime.platforms.cpu import unsplit
+
+        return unsplit.configure(engine_args, create)
     from afd_runtime.engine_config import adjust_arguments, adjust_config
 
     adjust_arguments(engine_args, config)

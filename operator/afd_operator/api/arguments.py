@@ -8,6 +8,7 @@ from afd_operator.api.merge import merge
 from afd_operator.api.names import HTTP_PORT, Json
 
 ADDITIONAL_CONFIG = "--additional-config"
+KV_TRANSFER_CONFIG = "--kv-transfer-config"
 _MOST_LEVELS = 64
 
 # The flags that decide which weights are loaded and how they compute, with their short forms.
@@ -153,12 +154,12 @@ def _update(config: Json, changes: Json) -> None:
             config[key] = value
 
 
-def split_additional_config(arguments: Sequence[str]) -> tuple[list[str], Json]:
-    """Takes every --additional-config out, since a second one would replace the operator's.
+def split_config(arguments: Sequence[str], flag: str) -> tuple[list[str], Json]:
+    """Takes every use of a JSON flag out, since a second one would replace the operator's.
 
     Returns the other arguments and the merged configuration. Raises ValueError if it is malformed.
     """
-    others, found = _partition(arguments, ADDITIONAL_CONFIG)
+    others, found = _partition(arguments, flag)
     config: Json = {}
     for name, text in found:
         if text is None:

@@ -1,13 +1,16 @@
 """`spec.autoscaling`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from pydantic import Field
 
+from afd_operator.api.behavior import Behavior
+from afd_operator.api.colocation_rules import COLOCATED
+from afd_operator.api.connectors import UPSTREAM
 from afd_operator.api.names import Json
-from afd_operator.api.schema import Rule, Schema
+from afd_operator.api.schema import InvalidResource, Problem, Rule, Schema
 
 MetricName = Literal["queueLength", "kvCacheUsage"]
 
@@ -41,12 +44,35 @@ class Trigger(Schema):
     """As in a ScaledObject."""
 
 
+class SetScaling(Schema):
+    min: int = Field(1, ge=1, le=10000)
+    """The fewest sets while there is a server. `spareSets` come on top."""
+    max: int = Field(ge=1, le=10000)
+    """The most sets."""
+    seconds_per_token: float | None = Field(None, ge=0.001, le=3600)
+    """Above this time between two tokens of an answer, a set is added if it would help, even one
+    that is not worth its devices. Unset: sets are chosen for the most tokens from each device."""
+    stabilization_seconds: int | None = Field(None, ge=0, le=86400)
+    """How long the load must call for fewer sets before one is removed. One is added after a
+    minute, or after this if it is shorter. Unset: 300, or a set's loading time if longer."""
+
+    rules = (
+        Rule(
+            "max",
+            "self.max >= self.min",
+            "must be at least min",
+            lambda s: f"{s.max} is below min; use {s.min} or more" if s.max < s.min else None,
+        ),
+    )
+
+
 _HAS_TRIGGERS = "(has(self.triggers) && size(self.triggers) > 0)"
 
 
 class Autoscaling(Schema):
-    provider: Literal["hpa", "keda"] = "hpa"
-    """Whether a HorizontalPodAutoscaler or a KEDA ScaledObject moves `replicas`."""
+    provider: Literal["hpa", "keda", "builtin"] = "hpa"
+    """What moves `replicas`: a HorizontalPodAutoscaler, a KEDA ScaledObject, or the operator
+    itself, which reads its pods' metrics and so needs no Prometheus."""
     min_replicas: int = Field(1, ge=0, le=10000)
     """The fewest servers. 0 needs keda and a trigger of your own."""
     max_replicas: int = Field(ge=1, le=10000)
@@ -56,11 +82,13 @@ class Autoscaling(Schema):
     target: float | None = Field(None, ge=0.001, le=10**6)
     """The metric's average over the servers. Unset: 4 requests, or 0.8 of the cache."""
     behavior: Json = {}
-    """The `behavior` of the HorizontalPodAutoscaler: how fast it scales up and down."""
+    """How fast it scales up and down, as in a HorizontalPodAutoscaler. builtin reads it too."""
     prometheus_address: str | None = Field(None, pattern=r"^https?://\S+$")
     """keda only: the Prometheus that scrapes the servers. Unset: only `triggers` count."""
     triggers: list[Trigger] = Field([], max_length=32)
     """keda only: more triggers, as in a ScaledObject."""
+    sets: SetScaling | None = None
+    """Has FFN sets follow their own load, in place of `serversPerSet`. With any provider."""
 
     rules = (
         Rule(
@@ -86,13 +114,13 @@ class Autoscaling(Schema):
         Rule(
             "provider",
             f"(self.provider == 'keda') == (has(self.prometheusAddress) || {_HAS_TRIGGERS})",
-            "keda needs prometheusAddress or triggers, and hpa takes neither",
+            "keda needs prometheusAddress or triggers, and the others take neither",
             lambda a: (
                 None
                 if (a.provider == "keda") == bool(a.prometheus_address or a.triggers)
                 else "keda has nothing to read; set prometheusAddress or triggers"
                 if a.provider == "keda"
-                else "hpa takes neither prometheusAddress nor triggers; use keda"
+                else f"{a.provider} takes neither prometheusAddress nor triggers; use keda"
             ),
         ),
         Rule(
@@ -104,5 +132,44 @@ class Autoscaling(Schema):
                 if a.metric == "kvCacheUsage" and (a.target or 0) >= 1
                 else None
             ),
+        ),
+    )
+
+    @property
+    def wanted_average(self) -> float:
+        return self.target or METRICS[self.metric].default_target
+
+    def problems(self) -> Iterator[Problem]:
+        # With the other providers, the API server checks it as part of their own objects.
+        if self.provider == "builtin":
+            try:
+                Behavior.parse(self.behavior)
+            except InvalidResource as error:
+                yield from (Problem(f"behavior.{p.field}", p.message) for p in error.problems)
+
+
+def set_scaling_rules() -> Iterator[Rule]:
+    """For the whole spec."""
+    off = "!has(self.autoscaling) || !has(self.autoscaling.sets)"
+    upstream = f"(has(self.connector.name) && self.connector.name in {[*UPSTREAM]})"
+    own_sets = "with colocate or an upstream connector each server has its own set; remove it"
+    yield Rule(
+        "autoscaling.sets",
+        f"{off} || !({COLOCATED} || {upstream})",
+        own_sets,
+        lambda s: (
+            own_sets
+            if s.autoscaling and s.autoscaling.sets and (s.topology.colocate or s.upstream)
+            else None
+        ),
+    )
+    yield Rule(
+        "topology.serversPerSet",
+        f"{off} || !has(self.topology.serversPerSet)",
+        "autoscaling.sets decides the number of sets; remove one of the two",
+        lambda s: (
+            f"{ratio} and autoscaling.sets would each decide the number of sets; remove one"
+            if s.autoscaling and s.autoscaling.sets and (ratio := s.topology.servers_per_set)
+            else None
         ),
     )

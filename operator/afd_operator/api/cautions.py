@@ -13,13 +13,28 @@ _FABRIC = "give both roles engine.rdma or the channel of a ComputeDomain"
 
 
 def cautions(spec: Spec) -> Iterator[Problem]:
-    if spec.accelerator == "nvidia" and (slow := _path_caution(spec)):
+    if spec.unsplit:
+        yield from _ignored_settings(spec)
+    elif spec.accelerator == "nvidia" and (slow := _path_caution(spec)):
         yield slow
     if spec.engine.rdma and not all(_may_be_root(_pod_spec(spec, role)) for role in ROLES):
         yield Problem(
             "spec.engine.rdma",
             "IPC_LOCK has no effect for a user other than root; run as root, or raise the "
             "container runtime's limit on locked memory",
+        )
+
+
+def _ignored_settings(spec: Spec) -> Iterator[Problem]:
+    fields = [f"topology.{key}" for key in spec.topology.written() if key != "attention"]
+    fields += [f"connector.{key}" for key in spec.connector.written() if key != "name"]
+    fields += ["ffn"] * bool(spec.ffn.written())
+    fields += ["autoscaling.sets"] * bool(spec.autoscaling and spec.autoscaling.sets)
+    if fields:
+        yield Problem(
+            "spec.connector.name",
+            f"none ignores {', '.join(fields)}; the whole model has to fit the devices of "
+            "topology.attention",
         )
 
 

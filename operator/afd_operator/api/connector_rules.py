@@ -287,7 +287,7 @@ def connector_problems(spec: "Spec") -> Iterator[Problem]:
     where = f"{spec.connector_name} on vLLM {version}" if version else spec.connector_name
     if spec.upstream:
         yield from _upstream_argument_problems(spec, spec.upstream)
-    else:
+    elif spec.has_links:
         yield from _step_timeout_problems(spec)
     if version:
         yield from _release_problems(spec, RELEASES[version], where)
@@ -295,7 +295,7 @@ def connector_problems(spec: "Spec") -> Iterator[Problem]:
     known = {UPSTREAM_TIMEOUT_KEY} if takes_timeout else set() if version else {"drain_seconds"}
     for name in ("engine", *ROLES):
         layer = getattr(spec, name)
-        from_args = arguments.split_additional_config(layer.args)[1]
+        from_args = arguments.split_config(layer.args, arguments.ADDITIONAL_CONFIG)[1]
         for field, config in (("additionalConfig", layer.additional_config), ("args", from_args)):
             for key in sorted(config.get("afd", {}).keys() - known):
                 yield Problem(f"{name}.{field}", f"afd.{key} is unknown to {where}; remove it")

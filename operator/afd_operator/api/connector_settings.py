@@ -66,7 +66,8 @@ class ConnectorSettings(Schema):
     name: str | None = Field(None, json_schema_extra={"enum": [*CONNECTORS]})
     """What carries activations between the roles. Unset: mailbox on nvidia or with colocate,
     hccl on ascend, and else tcp. Those that end in AFDConnector need an image with
-    vllm-project/afd-plugin."""
+    vllm-project/afd-plugin. With none the model is not split: the servers are stock vLLM with
+    expert parallelism, and the FFN's settings are ignored."""
     gate: Gate | None = None
     """Where the router runs. Unset: attention if async, else ffn."""
     async_: bool | None = Field(None, alias="async")

@@ -63,6 +63,9 @@ class Connector:
     upstream: Upstream | None = None
 
 
+# No split: stock vLLM, with no FFN pods.
+UNSPLIT = "none"
+
 CONNECTORS: Mapping[str, Connector] = {
     "tcp": Connector(("nvidia", "ascend", "cpu")),
     "gloo": Connector(("cpu",)),
@@ -102,6 +105,8 @@ CONNECTORS: Mapping[str, Connector] = {
             role_env={"attention": {"HCCL_BUFFSIZE": "4096"}, "ffn": {"HCCL_BUFFSIZE": "4096"}},
         ),
     ),
+    # It ignores the options, so that one edit turns the split off and on again.
+    UNSPLIT: Connector(("nvidia", "ascend", "cpu"), None),
 }
 UPSTREAM: Mapping[str, Upstream] = {
     n: row.upstream for n, row in CONNECTORS.items() if row.upstream

@@ -174,7 +174,9 @@ class EngineSettings(Schema):
                 advice = f"write {flag.strip()}={rest} or use two items"
                 yield Problem(f"args[{index}]", f"{argument!r} would be one word; {advice}")
         try:
-            yield from _config_problems("args", arguments.split_additional_config(self.args)[1])
+            yield from _config_problems(
+                "args", arguments.split_config(self.args, arguments.ADDITIONAL_CONFIG)[1]
+            )
         except ValueError as error:
             yield Problem("args", str(error))
         yield from _config_problems("additionalConfig", self.additional_config)

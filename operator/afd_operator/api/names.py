@@ -22,6 +22,9 @@ REVISION_LABEL: Final = f"{GROUP}/revision"
 LINK_LABEL: Final = f"{GROUP}/link"
 # "true" on a pod that holds a server and its own set.
 COLOCATED_LABEL: Final = f"{GROUP}/colocated"
+# On the attention pods of a resource with `disaggregation`.
+POOL_LABEL: Final = f"{GROUP}/pool"
+PHASE_LABEL: Final = f"{GROUP}/phase"
 # The group that this pod's group takes over from, on a node that an autoscaler wants to remove.
 REPLACES_LABEL: Final = f"{GROUP}/replaces"
 # On a ControllerRevision: how many link Secrets were lost before the one that its pods use.

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
+from afd_operator.api.inheritance import Inheritance, chosen
 from afd_operator.api.names import Json
 from afd_operator.api.schema import Rule, Schema
 from afd_operator.api.spec import Spec
@@ -20,6 +21,7 @@ class Metadata(Schema):
     name: str
     namespace: str = "default"
     uid: str = ""
+    labels: Json = {}
     annotations: dict[str, str] = {}
 
     rules = (
@@ -45,6 +47,14 @@ class AFDDeployment(Schema):
     metadata: Metadata
     spec: Spec
     status: Json = {}
+
+    def inherited(self) -> Json:
+        """The part of a pod's metadata that comes from the resource's own."""
+        metadata, patterns = self.metadata, self.spec.inherit or Inheritance()
+        return {
+            "labels": chosen(metadata.labels, patterns.labels),
+            "annotations": chosen(metadata.annotations, patterns.annotations),
+        }
 
     @field_validator("metadata", mode="before")
     @classmethod

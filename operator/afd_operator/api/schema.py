@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self, get_origin
+from typing import Any, ClassVar, Self, cast, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic.alias_generators import to_camel
@@ -58,6 +58,11 @@ class Schema(BaseModel):
     def written(self) -> Json:
         """The fields that differ from their defaults, so a new field never changes the result."""
         return self.model_dump(mode="json", exclude_defaults=True)
+
+    @classmethod
+    def of(cls, **fields: Any) -> Self:
+        """For values that the program itself has made, by their Python names."""
+        return cast(Self, cls.model_construct(**fields))
 
     @classmethod
     def parse(cls, document: object) -> Self:

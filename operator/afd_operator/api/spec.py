@@ -6,12 +6,18 @@ from typing import Literal
 from pydantic import Field
 
 from afd_operator.api.accelerators import ACCELERATORS, ASCEND_PRODUCTS, AcceleratorName
-from afd_operator.api.autoscaling import Autoscaling
+from afd_operator.api.autoscaling import Autoscaling, set_scaling_rules
 from afd_operator.api.colocation_rules import colocation_problems, colocation_rules
 from afd_operator.api.connector_rules import connector_problems, connector_rules
 from afd_operator.api.connector_settings import ConnectorSettings
-from afd_operator.api.connectors import UPSTREAM, Upstream, VllmVersion
+from afd_operator.api.connectors import UNSPLIT, UPSTREAM, Upstream, VllmVersion
+from afd_operator.api.disaggregation import (
+    Disaggregation,
+    disaggregation_problems,
+    disaggregation_rules,
+)
 from afd_operator.api.engine import Device, EngineSettings, SharedSettings
+from afd_operator.api.inheritance import Inheritance
 from afd_operator.api.names import ROLES, Json, Role
 from afd_operator.api.prefetch_rules import prefetch_problems, prefetch_rules
 from afd_operator.api.routing import ServiceSettings
@@ -125,9 +131,16 @@ class Spec(Schema):
     network_policy: bool = True
     """Admits other pods only to the ports of the API and of the metrics."""
     autoscaling: Autoscaling | None = None
-    """Has an autoscaler move `replicas`."""
+    """Has an autoscaler move `replicas`, and the number of sets too if you ask."""
+    disaggregation: Disaggregation | None = None
+    """Makes this the prefill or the decode side of a pool. Unset: each server does both."""
+    inherit: Inheritance | None = None
+    """Which of the resource's own labels and annotations are copied to each new pod."""
 
-    rules = (*connector_rules(), *colocation_rules(), *prefetch_rules())
+    rules = (
+        *(*connector_rules(), *colocation_rules(), *prefetch_rules()),
+        *(*disaggregation_rules(), *set_scaling_rules()),
+    )
 
     @property
     def connector_name(self) -> str:
@@ -135,12 +148,25 @@ class Spec(Schema):
 
     @property
     def colocated(self) -> bool:
-        return bool(self.topology.colocate)
+        return bool(self.topology.colocate) and not self.unsplit
+
+    @property
+    def unsplit(self) -> bool:
+        return self.connector.name == UNSPLIT
+
+    @property
+    def has_links(self) -> bool:
+        """Whether the AFD runtime joins the roles. Only then is there a secret or a status port."""
+        return not (self.upstream or self.unsplit)
+
+    @property
+    def roles_with_pods(self) -> tuple[Role, ...]:
+        return ROLES[:1] if self.colocated or self.unsplit else ROLES
 
     @property
     def has_own_sets(self) -> bool:
-        """Whether each server has a set of its own, with which it is made, updated and deleted."""
-        return self.colocated or bool(self.upstream)
+        """Whether each server brings its own FFN, with which it is made, updated and deleted."""
+        return self.colocated or not self.has_links
 
     @property
     def upstream(self) -> Upstream | None:
@@ -167,7 +193,9 @@ class Spec(Schema):
     def groups(self, role: Role) -> int:
         """How many attention servers, or how many FFN sets, are declared."""
         if role == "attention" or self.has_own_sets:
-            return self.replicas
+            return self.replicas if role == "attention" or not self.unsplit else 0
+        if self.autoscaling and self.autoscaling.sets:
+            return self.topology.sets_for(self.replicas, self.autoscaling.sets.min)
         return self.topology.sets_for(self.replicas)
 
     def args(self, role: Role) -> list[str]:
@@ -203,6 +231,7 @@ class Spec(Schema):
         yield from connector_problems(self)
         yield from colocation_problems(self)
         yield from prefetch_problems(self)
+        yield from disaggregation_problems(self)
         yield from self._device_count_problems()
         if (rdma := self.engine.rdma) and rdma.resource_name in map(self.device_resource, ROLES):
             advice = "name the resource of an RDMA device plugin, such as rdma/ib"
@@ -217,7 +246,7 @@ class Spec(Schema):
                 yield Problem(f"{name}.device.{key}", "is only for accelerator: ascend; remove it")
 
     def _ascend_problems(self) -> Iterator[Problem]:
-        for role in ROLES:
+        for role in self.roles_with_pods:
             if not (name := self.device(role).product):
                 continue
             product, ranks = ASCEND_PRODUCTS[name], self.ranks_per_pod(role)
@@ -233,7 +262,7 @@ class Spec(Schema):
             yield Problem(f"topology.{role}", f"gives each pod {ranks} ranks, but {fault}")
 
     def _device_count_problems(self) -> Iterator[Problem]:
-        for role in ROLES[:1] if self.colocated else ROLES:
+        for role in self.roles_with_pods:
             device, ranks = self.device_resource(role), self.devices_per_pod(role)
             for name, layer in zip(("engine", role), self.layers(role), strict=True):
                 places = {

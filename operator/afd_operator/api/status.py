@@ -38,6 +38,48 @@ class Paths(Schema):
     """Links on which NIXL moves rows through host memory, which is several times slower."""
 
 
+class Moment(Schema):
+    time: int
+    """In seconds since 1970."""
+    servers: int
+    """A number of servers, or a change of it."""
+
+
+class ServerScalingState(Schema):
+    message: str
+    """What the built-in autoscaler last saw and decided."""
+    level: float | None = None
+    """The servers that the load calls for, smoothed."""
+    trend: float | None = None
+    """By how many that grows in an hour, smoothed."""
+    capacity: float | None = None
+    """The requests that one server has been seen to run at once."""
+    recommendations: list[Moment] = []
+    """When each number of servers was last called for, within the stabilization windows."""
+    changes: list[Moment] = []
+    """The changes of `replicas` that the policies in `behavior` still count."""
+
+
+class SetScalingState(Schema):
+    message: str
+    """What was last seen and decided."""
+    count: int
+    """The sets that the load calls for, without spares."""
+    wanted: int | None = None
+    """Another number that the load has called for, but not yet for long enough."""
+    since: int | None = None
+    """Since when it has, in seconds since 1970."""
+
+
+class ScalingState(Schema):
+    time: int
+    """When the load was last judged, in seconds since 1970."""
+    servers: ServerScalingState | None = None
+    """With `provider: builtin`."""
+    sets: SetScalingState | None = None
+    """With `autoscaling.sets`."""
+
+
 class Status(Schema):
     # Helm 4, Flux and others take a resource with no status for ready. With this default, one that
     # the operator has not yet seen reads as behind its spec, and they wait.
@@ -60,6 +102,8 @@ class Status(Schema):
     paths: Paths | None = None
     """How many links of the ready servers take each path. Unset while none reports one: only the
     mailbox connector has paths."""
+    autoscaling: ScalingState | None = None
+    """What the operator's own autoscaling remembers, so that another operator can carry on."""
     revisions: Revisions | None = None
     """The revisions of the last valid spec."""
     fallback_revisions: Revisions | None = None

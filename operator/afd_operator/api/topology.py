@@ -118,6 +118,8 @@ class Topology(Schema):
         """The sets that the load of this many servers calls for."""
         return -(-servers // self.servers_per_set) if self.servers_per_set else min(servers, 1)
 
-    def sets_for(self, servers: int) -> int:
-        spares = self.spare_sets if servers else 0
-        return max(self.min_sets, self.sets_to_carry(servers)) + spares
+    def sets_for(self, servers: int, scaled_to: int | None = None) -> int:
+        """`scaled_to` is the number of sets that `autoscaling.sets` has chosen, if it is on."""
+        if not servers:
+            return self.min_sets
+        return max(self.min_sets, scaled_to or self.sets_to_carry(servers)) + self.spare_sets

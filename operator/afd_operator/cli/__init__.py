@@ -1,7 +1,9 @@
 """The `afd` command. Each subcommand's module is imported only when it runs."""
 
 import argparse
+import contextlib
 import importlib
+import math
 import os
 import re
 import sys
@@ -45,6 +47,7 @@ def _parser() -> argparse.ArgumentParser:
     render = command("render", "print the objects that the operator would create")
     run = command("run", "run the pods' commands as processes on this machine")
     status = command("status", "show a deployment's servers, sets and pods, and any trouble")
+    verify = command("verify", "compare a deployment's numbers with an unsplit server's")
     operator = command("operator", "run the controller")
     crds = command("crds", "print the CustomResourceDefinition")
     crds.add_argument("--markdown", action="store_true", help="print the API reference instead")
@@ -89,9 +92,28 @@ def _parser() -> argparse.ArgumentParser:
         help="start a dead process again, as a kubelet would (default: a death ends the run)",
     )
     status.add_argument("name", type=_resource_name, metavar="NAME", help="an AFDDeployment")
-    status.add_argument("-n", "--namespace", type=_namespace, help="(default: the context's)")
-    status.add_argument("--context", help="a context of the kubeconfig (default: the current)")
-    status.add_argument("--kubeconfig", help="(default: $KUBECONFIG, or ~/.kube/config)")
+    verify.add_argument(
+        "name", type=_name_or_url, metavar="NAME", help="an AFDDeployment, or a URL"
+    )
+    for client in (status, verify):
+        client.add_argument("-n", "--namespace", type=_namespace, help="(default: the context's)")
+        client.add_argument("--context", help="a context of the kubeconfig (default: the current)")
+        client.add_argument("--kubeconfig", help="(default: $KUBECONFIG, or ~/.kube/config)")
+    reference = verify.add_mutually_exclusive_group(required=True)
+    reference.add_argument(
+        "--against", type=_name_or_url, metavar="NAME_OR_URL", help="the reference server"
+    )
+    reference.add_argument("--record", type=Path, metavar="FILE", help="save NAME's own numbers")
+    reference.add_argument("--expect", type=Path, metavar="FILE", help="compare with saved ones")
+    verify.add_argument(
+        "--tolerance",
+        type=_tolerance,
+        help="the largest mean difference that passes (default: twice the reference's own noise)",
+    )
+    verify.epilog = "An API key is taken from VLLM_API_KEY."
+    status.add_argument(
+        "--no-load", action="store_true", help="do not measure the load, which takes 2 seconds"
+    )
     status.add_argument("-w", "--watch", action="store_true", help="print again at each change")
     status.add_argument("-o", "--output", choices=["tree", "json"], help="(default: tree)")
     operator.add_argument(
@@ -159,6 +181,21 @@ def _resource_name(text: str) -> str:
     if not (found := re.fullmatch(r"(?:afd[a-z0-9.]*/)?([a-z0-9][-a-z0-9]*)", text)):
         raise argparse.ArgumentTypeError(f"{text!r} should be like deepseek or afd/deepseek")
     return found[1]
+
+
+def _name_or_url(text: str) -> str:
+    if re.fullmatch(r"https?://[^/\s]\S*", text):
+        return text
+    if ":" in text:
+        raise argparse.ArgumentTypeError(f"{text!r} should be like deepseek or http://host:8000")
+    return _resource_name(text)
+
+
+def _tolerance(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} should be a number above 0, such as 0.01")
 
 
 def _lease(text: str) -> tuple[str, str]:

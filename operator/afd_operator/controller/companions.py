@@ -24,7 +24,7 @@ def companions_of_pods(
     servers = goal.current["attention"]
     sources: list[Pod | Revision] = [*pods, servers]
     links: dict[str, Role] = {
-        each.link: "attention" if each.colocated else "ffn" for each in sources if not each.upstream
+        each.link: "attention" if each.colocated else "ffn" for each in sources if not each.linkless
     }
     collectives = servers.size > 1 or any(p.role == "attention" and p.group_size > 1 for p in pods)
     yield from headless_services(owner, links, collectives=collectives)

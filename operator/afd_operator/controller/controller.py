@@ -10,6 +10,7 @@ from http import HTTPStatus
 
 from afd_operator.api.names import Json
 from afd_operator.controller import kueue, metrics, orphans
+from afd_operator.controller.autoscaling import METRICS
 from afd_operator.controller.events import Events
 from afd_operator.controller.handshakes import HANDSHAKE
 from afd_operator.controller.nodes import Cordons
@@ -51,8 +52,9 @@ class Controller:
         self._cache = Cache(changed=self._queue.add)
         handshakes, paths = Poller(HANDSHAKE, self._queue.add), Poller(PATHS, self._queue.add)
         uses, cordons = Poller(USE, self._queue.add), Cordons(self._node_changed)
+        scrapers = {port: Poller(question, self._queue.add) for port, question in METRICS.items()}
         self._around = Surroundings(
-            client, self._cache, Events(client), cordons, handshakes, paths, uses, images
+            client, self._cache, Events(client), cordons, handshakes, paths, uses, scrapers, images
         )
         self._list_wanted = asyncio.Event()
         self.listed = asyncio.Event()

@@ -14,7 +14,7 @@ _MOST_PODS = 200
 
 
 def objects_for(
-    creations: Sequence[Creation], owner: Metadata, revisions: Mapping[str, Json]
+    creations: Sequence[Creation], owner: Metadata, revisions: Mapping[str, Json], inherited: Json
 ) -> tuple[list[Json], list[list[Json]]]:
     """The objects that the pods refer to, and the pods in waves."""
     companions: list[Json] = []
@@ -24,7 +24,7 @@ def objects_for(
         for each in wave:
             if sum(map(len, waves)) >= _MOST_PODS:
                 break
-            group = GroupManifests(owner, revisions[each.revision.name], each.group)
+            group = GroupManifests(owner, revisions[each.revision.name], each.group, inherited)
             labels = {names.REPLACES_LABEL: each.replaces} if each.replaces else {}
             waves[-1] += (
                 group.pod(i, each.suffix, _annotations(each), labels) for i in each.indexes

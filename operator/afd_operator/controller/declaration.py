@@ -16,7 +16,7 @@ from afd_operator.planner.revisions import Revision
 from afd_operator.planner.troubles import Trouble
 
 # The API server checks these in full, so they hold even where the rest of a spec is invalid.
-_DECLARED_FIELDS = ("service", "networkPolicy", "autoscaling")
+_DECLARED_FIELDS = ("service", "networkPolicy", "autoscaling", "disaggregation", "inherit")
 
 
 class Declaration:
@@ -29,6 +29,8 @@ class Declaration:
         self.parsed = self._parse()
         # Set while the spec waits for its prefetch Job.
         self.held = False
+        # Set with `autoscaling.sets`.
+        self.scaled_sets: int | None = None
 
     @property
     def generation(self) -> int:
@@ -47,7 +49,7 @@ class Declaration:
             name: revision
             for name, revision in self.known().items()
             # A pod could never start with a Secret that has been lost.
-            if revision.upstream or generation_of(self.revisions[name]) == generation
+            if revision.linkless or generation_of(self.revisions[name]) == generation
         }
         spec, memory = self._resource["spec"], Memory.of(self._resource.get("status", {}))
         try:
@@ -55,7 +57,15 @@ class Declaration:
         except InvalidResource:
             return None
         pinned = {role: usable[current[role]] for role in ROLES}
-        return Goal(spec["replicas"], topology, rollout, pinned, usable, memory)
+        return Goal(
+            spec["replicas"],
+            topology,
+            rollout,
+            pinned,
+            usable,
+            memory,
+            scaled_sets=self.scaled_sets,
+        )
 
     def rendered(self, generation: int) -> dict[Role, Json] | None:
         """The revisions that the spec calls for, stored or not. None if it is invalid."""
@@ -78,11 +88,15 @@ class Declaration:
             return self.parsed
         spec = self._resource["spec"]
         fields = {key: spec[key] for key in _DECLARED_FIELDS if key in spec}
+        own = {key: self._resource["metadata"].get(key, {}) for key in ("labels", "annotations")}
         fields["model"] = {"name": spec["model"]["name"]}
+        if fields.get("autoscaling", {}).get("provider") == "builtin":
+            # It calls for no object, and its `behavior` may be what is invalid.
+            del fields["autoscaling"]
         return AFDDeployment.model_construct(
             api_version="serving.afd.dev/v1alpha1",
             kind="AFDDeployment",
-            metadata=self._executor.owner,
+            metadata=self._executor.owner.model_copy(update=own),
             spec=Spec.parse(fields),
         )
 

@@ -116,6 +116,17 @@ class Executor:
         path = self._path(DEPLOYMENT, self.resource) + "/status"
         self._cache.put(DEPLOYMENT, await self._client.request("PATCH", path, patch))
 
+    async def scale(self, replicas: int) -> bool:
+        patch = {"metadata": {"uid": self.owner.uid}, "spec": {"replicas": replicas}}
+        try:
+            await self._client.request(
+                "PATCH", self._path(DEPLOYMENT, self.resource) + "/scale", patch
+            )
+        except (Refused, Unanswered) as error:
+            self.note_failure("PatchRefused", f"cannot change replicas: {error}")
+            return False
+        return True
+
     def emit(self, reason: str, message: str, *, warning: bool = False) -> None:
         self._events.emit(self.resource, reason, message, warning=warning)
 

@@ -37,7 +37,7 @@ class LinkSecret:
         """
         holders = [pod for pod in _users(goal, pods) if pod.stops_at is None]
         cannot_start = any(pod.trouble and pod.trouble.reason == CONFIG_ERROR for pod in holders)
-        is_needed = cannot_start or any(not each.revision.upstream for each in creations)
+        is_needed = cannot_start or any(not each.revision.linkless for each in creations)
         # New revisions can be rendered only from a valid spec.
         can_render = goal.current["attention"].name in self._declaration.wanted
         if not (holders and is_needed and can_render and await self._is_absent(goal)):
@@ -60,7 +60,7 @@ class LinkSecret:
         self, goal: Goal, creations: list[Creation], pods: Sequence[Pod]
     ) -> list[Creation]:
         """Creates the Secret unless running pods have read it. Returns what can then be created."""
-        users, upstream = _users(goal, pods), [c for c in creations if c.revision.upstream]
+        users, upstream = _users(goal, pods), [c for c in creations if c.revision.linkless]
         if len(upstream) == len(creations) or any(pod.stops_at is None for pod in users):
             return creations
         try:
@@ -93,4 +93,4 @@ class LinkSecret:
 
 def _users(goal: Goal, pods: Sequence[Pod]) -> list[Pod]:
     """A goal holds only the revisions that use its own Secret, or none."""
-    return [pod for pod in pods if pod.revision in goal.revisions and not pod.upstream]
+    return [pod for pod in pods if pod.revision in goal.revisions and not pod.linkless]

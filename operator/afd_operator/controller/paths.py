@@ -46,6 +46,6 @@ def link_holders(pods: Sequence[Pod]) -> list[Pod]:
     return [
         pod
         for pod in pods
-        if pod.role == "attention" and not pod.upstream
+        if pod.role == "attention" and not pod.linkless
         if pod.address and pod.ready and pod.stops_at is None
     ]

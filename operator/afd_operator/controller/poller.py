@@ -1,4 +1,4 @@
-"""Asks engine pods' status ports for what Kubernetes cannot tell the operator.
+"""Asks engine pods for what Kubernetes cannot tell the operator.
 
 It asks in the background, and a pass reads only the last answers, so a pod that cannot be reached
 holds up no pass. A resource gets a new pass whenever an answer of one of its pods changes.
@@ -40,6 +40,9 @@ class Question(Generic[Answer]):
     most_bytes: int
     # Takes the HTTP status and the body. A ValueError makes the answer count as missed.
     read: Callable[[int, bytes], Answer | None]
+    port: int = STATUS_PORT
+    # Whether a changed answer calls for a pass. Metrics change every time.
+    is_news: bool = True
 
 
 @dataclass
@@ -48,12 +51,15 @@ class Inquiry(Generic[Answer]):
 
     # None if it has nothing to tell, or has stopped answering.
     answer: Answer | None = None
+    # The answer before that one.
+    earlier: Answer | None = None
     # It has neither answered yet nor been given up on.
     pending: bool = True
     misses: int = 0
     due_at: float = -math.inf
 
     def answered(self, answer: Answer | None) -> None:
+        self.earlier = self.answer
         self.answer, self.pending, self.misses = answer, False, 0
 
     def missed(self) -> None:
@@ -76,7 +82,10 @@ class Poller(Generic[Answer]):
 
     async def ask_forever(self) -> None:
         async with aiohttp.ClientSession(
-            timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS), auto_decompress=False
+            timeout=aiohttp.ClientTimeout(_TIMEOUT_SECONDS),
+            auto_decompress=False,
+            # vLLM would otherwise compress its metrics.
+            headers={"Accept-Encoding": "identity"},
         ) as session:
             while True:
                 await self.ask_those_due(session, time.monotonic())
@@ -99,14 +108,14 @@ class Poller(Generic[Answer]):
                     inquiry.answered(await self._ask(session, target))
                 except (aiohttp.ClientError, OSError, ValueError):
                     inquiry.missed()
-                if known != (inquiry.answer, inquiry.pending):
+                if self._question.is_news and known != (inquiry.answer, inquiry.pending):
                     self._changed(key)
 
         await asyncio.gather(*(work() for _ in due[:_MOST_AT_ONCE]))
 
     async def _ask(self, session: aiohttp.ClientSession, target: Target) -> Answer | None:
-        host = str(ipaddress.ip_address(target.address))
-        url = URL.build(scheme="http", host=host, port=STATUS_PORT, path=self._question.path)
+        host, question = str(ipaddress.ip_address(target.address)), self._question
+        url = URL.build(scheme="http", host=host, port=question.port, path=question.path)
         async with session.get(url, allow_redirects=False) as response:
             try:
                 body = await response.content.readexactly(self._question.most_bytes)

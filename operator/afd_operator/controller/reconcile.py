@@ -6,12 +6,12 @@ No step depends on the success of the one before. What fails becomes an obstacle
 import dataclasses
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from afd_operator.api.names import Json
-from afd_operator.controller import kueue
+from afd_operator.controller import autoscaling, kueue
 from afd_operator.controller.companions import companions_of_pods, spent_requests
 from afd_operator.controller.crash_logs import CrashLogs
 from afd_operator.controller.creations import objects_for
@@ -43,6 +43,7 @@ from afd_operator.planner.refusals import creations_despite
 from afd_operator.planner.status import deadline_of, status_of
 from afd_operator.planner.steps import Creation, Plan
 from afd_operator.planner.troubles import Trouble
+from afd_operator.scaling.readings import Reading
 
 # Kubernetes' own alphabet for generated names. It cannot spell words.
 _ID_LETTERS = "bcdfghjklmnpqrstvwxz2456789"
@@ -66,12 +67,14 @@ class Surroundings:
     handshakes: Poller[Trouble]
     paths: Poller[LinkPaths]
     uses: Poller[Unused]
+    # By port.
+    scrapers: Mapping[int, Poller[Reading]]
     images: Images
     notes: dict[Key, Notes] = field(default_factory=dict)
 
     @property
     def pollers(self) -> tuple[Poller[Any], ...]:
-        return self.handshakes, self.paths, self.uses
+        return self.handshakes, self.paths, self.uses, *self.scrapers.values()
 
 
 @dataclass(frozen=True)
@@ -107,10 +110,15 @@ class Reconciliation:
             self._declaration.held = fetch.holds
             troubles.append(fetch.failure if fetch.holds else None)
             wakes.append(time.time() + LOOK_AGAIN_SECONDS)
+        if scaling := await self._autoscale():
+            self._declaration.scaled_sets = autoscaling.scaled_sets(scaling)
+        if scaling and self._declaration.parsed:
+            wakes.append(scaling["time"] + autoscaling.PERIOD_SECONDS)
         goal = await self._declaration.goal(self._declaration.generation)
         if goal:
             goal, step, created = await self._act_on_pods(goal)
-            if created and may_give_way and not executor.obstacles:
+            # What autoscaling has decided would be lost without the status.
+            if created and may_give_way and not executor.obstacles and not scaling:
                 return Outcome(gave_way=True)
             wakes.append(step.wake_at)
             troubles.append(vanishing(step, goal))
@@ -124,6 +132,7 @@ class Reconciliation:
         obstacles = worth_telling(filter(None, troubles))
         pods = await self._informed(self._pods())
         status = status_of(self._resource, goal, pods, as_one(obstacles), time.time(), fetch)
+        status |= {"autoscaling": scaling} if scaling else {}
         reported = await report(executor, status, obstacles)
         if executor.unanswered:
             # This has the controller list the pods before it plans for them again.
@@ -132,6 +141,15 @@ class Reconciliation:
             wakes.append(deadline)
         unfinished = executor.obstacles or self._writer.took_back or self._journal.missing
         return Outcome(bool(unfinished) or not reported, min(filter(None, wakes), default=None))
+
+    async def _autoscale(self) -> Json | None:
+        spec = self._declaration.parsed.spec if self._declaration.parsed else None
+        pods = self._pods() if spec and spec.autoscaling else []
+        inquiries = {
+            port: scraper.follow(self._key, _targets(autoscaling.pods_to_scrape(spec, pods, port)))
+            for port, scraper in self._around.scrapers.items()
+        }
+        return await autoscaling.Autoscaler(self._executor, spec, pods, inquiries).run()
 
     async def _act_on_pods(self, goal: Goal) -> tuple[Goal, Plan, bool]:
         """Returns the goal that it pursued, its plan, and whether any pod was created."""
@@ -169,7 +187,10 @@ class Reconciliation:
 
     async def _create(self, creations: Sequence[Creation]) -> bool:
         companions, waves = objects_for(
-            creations, self._executor.owner, self._declaration.revisions
+            creations,
+            self._executor.owner,
+            self._declaration.revisions,
+            self._declaration.valid_part().inherited(),
         )
         # The pods are made even if these are refused: node autoscalers see only pending pods.
         await self._executor.ensure(companions)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from http import HTTPStatus
 
-from afd_operator.api.names import ROLES, Json
+from afd_operator.api.names import Json
 from afd_operator.controller.executor import Executor
 from afd_operator.kube.client import Refused, Unanswered
 from afd_operator.planner.troubles import Trouble
@@ -31,17 +31,22 @@ def as_one(obstacles: Sequence[Trouble]) -> Trouble | None:
     return Trouble(obstacles[0].reason, message) if obstacles else None
 
 
+def _replacing(before: Json, after: Json) -> Json:
+    """A merge patch removes only what it sets to null."""
+    patch = dict.fromkeys(before) | after
+    for key, value in after.items():
+        if isinstance(value, dict) and isinstance(before.get(key), dict):
+            patch[key] = _replacing(before[key], value)
+    return patch
+
+
 async def report(executor: Executor, status: Json, obstacles: Sequence[Trouble]) -> bool:
     """Returns whether the resource now has this status."""
     before = executor.resource.get("status", {})
     if status == before:
         return True
-    # A merge patch removes only what it sets to null.
-    patch = dict.fromkeys(before) | status
-    if fallback := status.get("fallbackRevisions"):
-        patch["fallbackRevisions"] = dict.fromkeys(ROLES) | fallback
     try:
-        await executor.write_status(patch)
+        await executor.write_status(_replacing(before, status))
     except (Refused, Unanswered) as error:
         # A resource that has been deleted, or deleted and made again, has nobody to tell.
         if getattr(error, "status", None) not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):

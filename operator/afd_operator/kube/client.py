@@ -77,7 +77,7 @@ class Client:
         return await self.request("PATCH", path, changes, _STRICT)
 
     async def text(self, path: str, query: Mapping[str, str]) -> str:
-        """For a pod's log, which is no Kubernetes object."""
+        """For a pod's log or metrics, each of which is no Kubernetes object."""
         response, content = await self._send("GET", path, None, query)
         if response.status != HTTPStatus.OK:
             raise Refused(response.status, responses.complaint(response, content))

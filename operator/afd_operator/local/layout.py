@@ -39,10 +39,12 @@ class LocalPod:
     env: dict[str, str]
     # The programs that `argv` starts by name, if it is a colocated pod's supervisor.
     role_programs: tuple[str, ...] = ()
+    has_status_port: bool = True
 
     @property
-    def status_url(self) -> str:
-        return f"http://{self.place.bind_host}:{self.place.status_port}"
+    def status_url(self) -> str | None:
+        place = self.place
+        return f"http://{place.bind_host}:{place.status_port}" if self.has_status_port else None
 
     @property
     def ffn_status_url(self) -> str | None:
@@ -96,7 +98,7 @@ def lay_out(resource: AFDDeployment, port: int, devices: Sequence[str]) -> list[
         command = engine_command(spec, defaults, place)
         args = command.args
         env = shared_env | command.env
-        env |= dict.fromkeys(accelerator.address_variables, str(place.bind_host))
+        env |= dict.fromkeys(command.address_variables, str(place.bind_host))
         if accelerator.visible_devices_variable:
             env[accelerator.visible_devices_variable] = ",".join(seen)
         if (sharers := max((holders[device] for device in hand), default=1)) > 1:
@@ -109,7 +111,8 @@ def lay_out(resource: AFDDeployment, port: int, devices: Sequence[str]) -> list[
             args = [*args, "--disable-custom-all-reduce"]
         _add_user_env(env, spec, place)
         program, *words = command.program
-        pods.append(LocalPod(name, place, [program, *words, *(expand(a, env) for a in args)], env))
+        argv = [program, *words, *(expand(a, env) for a in args)]
+        pods.append(LocalPod(name, place, argv, env, has_status_port=spec.has_links))
     if spec.colocated:
         return [_in_one_pod(spec, *pair) for pair in zip(pods[::2], pods[1::2], strict=True)]
     return pods
@@ -170,7 +173,7 @@ def _places(spec: Spec, http_port: int) -> list[Place]:
     shard_role: Role = "attention" if spec.colocated else "ffn"
     members = [
         (role, group, index)
-        for role in (ROLES[:1] if spec.colocated else ROLES)
+        for role in spec.roles_with_pods
         for group in range(spec.groups(role))
         for index in range(spec.shape(role).pods)
     ]

@@ -38,7 +38,8 @@ class _Unit:
         self._started_at = time.monotonic()
         for pod in self.pods:
             self.processes.append(process := Process(pod, self._log_dir, again=again))
-            self._say(f"Started {pod.name}: pid {process.child.pid}, status {pod.status_url}")
+            status = f", status {pod.status_url}" if pod.status_url else ""
+            self._say(f"Started {pod.name}: pid {process.child.pid}{status}")
             if pod.ffn_status_url:
                 self._say(f"Shards of {pod.name}: status {pod.ffn_status_url}")
 

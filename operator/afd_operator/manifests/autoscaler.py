@@ -8,7 +8,7 @@ from afd_operator.manifests.metadata import GROUP_ID_LENGTH, child_metadata, chi
 
 
 def autoscaler(owner: Metadata, settings: Autoscaling) -> Json:
-    target = settings.target or METRICS[settings.metric].default_target
+    target = settings.wanted_average
     if settings.provider == "hpa":
         api_version, kind = "autoscaling/v2", "HorizontalPodAutoscaler"
         spec = _hpa(settings, target)

@@ -12,14 +12,15 @@ from afd_operator.api.accelerators import ACCELERATORS
 from afd_operator.api.merge import merge
 from afd_operator.api.names import Json, Role
 from afd_operator.api.spec import Spec
-from afd_operator.api.topology import AttentionTopology
-from afd_operator.manifests import upstream
+from afd_operator.manifests import pool, upstream
 from afd_operator.manifests.defaults import Defaults
 from afd_operator.manifests.place import Place
 from afd_operator.manifests.shutdown import Shutdown, shutdown_times
 
 # vLLM's own default, kept on top of the time that a step may spend waiting for an FFN set.
 _STEP_SECONDS = 300
+# Asks the plugin for its CPU kernels and nothing else. vLLM's standard wheel has none of its own.
+CPU_KERNELS_KEY = "afd_cpu_kernels"
 # Matches $$, or $(NAME) with the name as its group.
 REFERENCE = re.compile(r"\$\$|\$\(([^)]*)\)")
 
@@ -31,6 +32,8 @@ class Command:
     # The operator's variables, which the user's override.
     env: dict[str, str]
     shutdown: Shutdown
+    # The variables that take the pod's IP address.
+    address_variables: tuple[str, ...]
 
 
 def engine_command(spec: Spec, defaults: Defaults, place: Place) -> Command:
@@ -51,26 +54,39 @@ def engine_command(spec: Spec, defaults: Defaults, place: Place) -> Command:
         program, required = upstream.program(spec), upstream.required_args(spec, place)
         optional += upstream.optional_args(spec, defaults, user_args)
         env |= upstream.environment(spec, defaults, place)
-        afd = upstream.afd_config(spec, defaults, place)
+        plugin: Json = {"afd": upstream.afd_config(spec, defaults, place)}
+    elif spec.unsplit:
+        program = ["vllm", "serve"]
+        required = [*_http_args(place), *_parallel_args(spec, place)]
+        plugin = {CPU_KERNELS_KEY: {}} if spec.accelerator == "cpu" else {}
+        # Any `afd` key would turn the split on.
+        user_config.pop("afd", None)
     elif place.role == "attention":
         program = ["vllm", "serve"]
-        required = [*_http_args(place), *_parallel_args(spec.topology.attention, place)]
+        required = [*_http_args(place), *_parallel_args(spec, place)]
         env[names.STEP_TIMEOUT_VARIABLE] = str(spec.connector.failover_seconds + _STEP_SECONDS)
-        afd = _afd_config(spec, defaults, place)
+        plugin = {"afd": _afd_config(spec, defaults, place)}
     else:
         program, required = ["afd-ffn"], []
-        afd = _afd_config(spec, defaults, place) | {"drain_seconds": shutdown.drain}
+        plugin = {"afd": _afd_config(spec, defaults, place) | {"drain_seconds": shutdown.drain}}
 
-    ours = [spec.model.name, *required]
+    for_pool, user_args = pool.pool_arguments(spec, place, user_args)
+    addresses = accelerator.address_variables + ((pool.SIDE_CHANNEL_VARIABLE,) if for_pool else ())
+    if place.prefill_host and place.serves_http:
+        env[pool.PREFILL_VARIABLE] = f"{place.prefill_host}:{names.HTTP_PORT}"
+
+    ours = [spec.model.name, *required, *for_pool]
     for option in optional:
         if not arguments.has_flag(user_args, option[0]):
             ours += option
-    config = json.dumps(merge({"afd": afd}, user_config), separators=(",", ":"), default=str)
-    args = [*map(literal, ours), *user_args, arguments.ADDITIONAL_CONFIG, literal(config)]
+    args = [*map(literal, ours), *user_args]
+    if config := merge(plugin, user_config):
+        text = json.dumps(config, separators=(",", ":"), default=str)
+        args += [arguments.ADDITIONAL_CONFIG, literal(text)]
     if not place.index and spec.shape(place.role).pods > 1:
         # The first pod binds this, and ZeroMQ binds addresses but no names.
         args = ["$(VLLM_HOST_IP)" if arg == place.first_pod_host else arg for arg in args]
-    return Command(program, args, env, shutdown)
+    return Command(program, args, env, shutdown, addresses)
 
 
 def literal(text: str) -> str:
@@ -81,7 +97,7 @@ def _user_settings(spec: Spec, role: Role) -> tuple[list[str], Json]:
     args: list[str] = []
     config: Json = {}
     for layer in spec.layers(role):
-        plain, from_args = arguments.split_additional_config(layer.args)
+        plain, from_args = arguments.split_config(layer.args, arguments.ADDITIONAL_CONFIG)
         args += plain
         config = merge(merge(config, layer.additional_config), from_args)
     return args, config
@@ -110,7 +126,8 @@ def _http_args(place: Place) -> list[str]:
     ]
 
 
-def _parallel_args(server: AttentionTopology, place: Place) -> list[str]:
+def _parallel_args(spec: Spec, place: Place) -> list[str]:
+    server = spec.topology.attention
     values: dict[str, object] = {}
     if server.data_parallel > 1:
         values["--data-parallel-size"] = server.data_parallel
@@ -127,8 +144,9 @@ def _parallel_args(server: AttentionTopology, place: Place) -> list[str]:
     if server.pods > 1 and server.data_parallel > 1:
         values["--data-parallel-rpc-port"] = place.rpc_port
     args = [word for flag, value in values.items() for word in (flag, str(value))]
-    # Attention holds no experts. There, this flag is vLLM's switch for sequence parallelism.
-    return [*args, "--enable-expert-parallel"] if server.sequence_parallel else args
+    # Split attention holds no experts. There, this flag is vLLM's switch for sequence parallelism.
+    is_on = server.ranks > 1 if spec.unsplit else server.sequence_parallel
+    return [*args, "--enable-expert-parallel"] if is_on else args
 
 
 def _afd_config(spec: Spec, defaults: Defaults, place: Place) -> Json:

@@ -58,8 +58,8 @@ def watch_engines(seconds: int) -> Json:
     return {"exec": {"command": ["python3", "-S", "-c", _WATCH_ENGINES, str(seconds)]}}
 
 
-def probes(place: Place, *, upstream: bool) -> Json:
-    if upstream and not place.serves_http:
+def probes(place: Place, *, has_status_port: bool) -> Json:
+    if not has_status_port and not place.serves_http:
         # Such a pod has no HTTP server to rely on, and its first process outlives its engines.
         return {"livenessProbe": _probe(watch_engines(0), period=5, failures=3) | _NO_DRAIN}
     # The runtime's status port knows nothing of vLLM's HTTP server.
@@ -68,7 +68,7 @@ def probes(place: Place, *, upstream: bool) -> Json:
         if place.serves_http
         else _get("/healthz", place.status_port)
     )
-    ready = alive if upstream else _get("/readyz", place.status_port)
+    ready = _get("/readyz", place.status_port) if has_status_port else alive
     return {
         "startupProbe": _probe(alive, period=3, failures=_STARTUP_SECONDS // 3) | _NO_DRAIN,
         # A restart costs a model load, so a busy minute is forgiven.

@@ -10,14 +10,21 @@ def network_policy(owner: Metadata, *, colocated: bool) -> Json:
     own = {"matchLabels": {names.DEPLOYMENT_LABEL: owner.name}}
     ports = [names.HTTP_PORT, names.STATUS_PORT, *([names.FFN_STATUS_PORT] if colocated else [])]
     public = [{"protocol": "TCP", "port": port} for port in ports]
+    # Collectives and NIXL listen on ports that the kernel picks.
+    return _policy(owner, "links", own, [{"from": [{"podSelector": own}]}, {"ports": public}])
+
+
+def pool_policy(owner: Metadata, pool: str) -> Json:
+    """Admits the pool's attention pods to this resource's, on any port, for the KV cache."""
+    members = {names.POOL_LABEL: pool}
+    own = {"matchLabels": {names.DEPLOYMENT_LABEL: owner.name, **members}}
+    return _policy(owner, "pool", own, [{"from": [{"podSelector": {"matchLabels": members}}]}])
+
+
+def _policy(owner: Metadata, name: str, pods: Json, ingress: list[Json]) -> Json:
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
-        "metadata": child_metadata(owner, child_name(owner, "links")),
-        "spec": {
-            "podSelector": own,
-            "policyTypes": ["Ingress"],
-            # Collectives and NIXL listen on ports that the kernel picks.
-            "ingress": [{"from": [{"podSelector": own}]}, {"ports": public}],
-        },
+        "metadata": child_metadata(owner, child_name(owner, name)),
+        "spec": {"podSelector": pods, "policyTypes": ["Ingress"], "ingress": ingress},
     }

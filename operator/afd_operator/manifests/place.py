@@ -16,6 +16,8 @@ class Place:
     ffn_host: str | list[str]
     # The first pod of this one's role.
     first_pod_host: str
+    # For a decode server: the name that resolves to its pool's ready prefill servers.
+    prefill_host: str | None = None
     # Unset: all interfaces.
     bind_host: str | None = None
     http_host: str | None = None

@@ -1,7 +1,7 @@
 """The pods of one server, set or fixed group, made from a revision's templates."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from afd_operator.api import names
@@ -16,6 +16,8 @@ class GroupManifests:
     owner: Metadata
     revision: Json
     id: str
+    # Labels and annotations of the resource. The template's and the operator's own win over them.
+    inherited: Json = field(default_factory=dict)
 
     @property
     def size(self) -> int:
@@ -51,6 +53,8 @@ class GroupManifests:
             notes |= gang.provisioning_annotations(self._gang)
         metadata = child_metadata(self.owner, name, labels)
         metadata["annotations"] = template["metadata"].get("annotations", {}) | notes
+        for key, entries in self.inherited.items():
+            metadata[key] = entries | metadata[key]
         return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": template["spec"]}
 
     def pods(self) -> list[Json]:

@@ -1,6 +1,6 @@
 """The pod templates that a revision pins."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from afd_operator.api import names
 from afd_operator.api.accelerators import ACCELERATORS
@@ -16,9 +16,10 @@ from afd_operator.manifests.defaults import Defaults
 from afd_operator.manifests.devices import device_settings
 from afd_operator.manifests.gang import gang_settings
 from afd_operator.manifests.place import Place
+from afd_operator.manifests.pool import pool_labels
 from afd_operator.manifests.rdma import with_rdma
 from afd_operator.manifests.secret import LINK_SECRET_KEY, link_secret_name
-from afd_operator.manifests.service import ffn_service_name, peer_service_name
+from afd_operator.manifests.service import ffn_service_name, peer_service_name, prefill_service_name
 from afd_operator.manifests.upstream import FFN_HTTP_PORT
 
 # The runtime fetches only its own tensors if the hub cache is in here, and so ends with the pod.
@@ -39,16 +40,22 @@ def pod_templates(
     ffn_host = f"{ffn_service_name(owner, link)}.{owner.namespace}.svc"
     if spec.upstream:
         ffn_host = hosts[spec.upstream.rendezvous, 0]
+    prefill_host = None
+    if spec.disaggregation and spec.disaggregation.phase == "decode":
+        service = prefill_service_name(owner, spec.disaggregation.pool)
+        prefill_host = f"{service}.{owner.namespace}.svc"
 
     templates = []
     for role, index in members:
-        place = Place(role, placeholders.GROUP, index, ffn_host, hosts[role, 0])
+        place = Place(role, placeholders.GROUP, index, ffn_host, hosts[role, 0], prefill_host)
         template = _template(resource, defaults, place)
         template = merge_pod(template, device_settings(resource, role))
         template = merge_pod(template, gang_settings(spec.scheduling, role, len(members)))
         template = with_rdma(with_user_settings(template, spec, role), spec)
         if spec.colocated:
             _add_own_shards(template, resource, defaults, place)
+        if spec.disaggregation and role == "attention":
+            template["metadata"].setdefault("labels", {}).update(pool_labels(spec.disaggregation))
         _finish(template["spec"], spec)
         if "attention" in roles and len(members) > 1:
             _join_collective(template["spec"], resource, [*hosts.values()])
@@ -58,12 +65,12 @@ def pod_templates(
     return templates
 
 
-def bare_template(resource: AFDDeployment, variables: Mapping[str, str] = {}) -> Json:
+def bare_template(resource: AFDDeployment, command: Command | None = None) -> Json:
     """What any pod needs that runs the engine's image and reads the model."""
     volumes = _volumes(resource.spec)
     engine = {
         "name": names.ENGINE_CONTAINER,
-        "env": _env(resource, variables),
+        "env": _env(resource, command),
         "volumeMounts": [mount for mount, _ in volumes],
         # Puts the end of the log into the pod's status, and from there into the resource's.
         "terminationMessagePolicy": "FallbackToLogsOnError",
@@ -81,13 +88,13 @@ def bare_template(resource: AFDDeployment, variables: Mapping[str, str] = {}) ->
 def _template(resource: AFDDeployment, defaults: Defaults, place: Place) -> Json:
     spec = resource.spec
     command = engine_command(spec, defaults, place)
-    pod_spec: Json = bare_template(resource, command.env)["spec"]
+    pod_spec: Json = bare_template(resource, command)["spec"]
     pod_spec["containers"][0] |= {
         **_image(spec, place.role, defaults),
         "command": command.program,
         "args": command.args,
         "ports": _ports(spec, place),
-        **health.probes(place, upstream=bool(spec.upstream)),
+        **health.probes(place, has_status_port=spec.has_links),
         **_pre_stop(spec, command, place),
     }
     pod_spec |= {
@@ -100,7 +107,7 @@ def _template(resource: AFDDeployment, defaults: Defaults, place: Place) -> Json
         # with no regard to the budgets, which then refuse the eviction until the pod has moved.
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "true",
     }
-    if place.serves_http or not spec.upstream:
+    if place.serves_http or spec.has_links:
         port = place.http_port if place.serves_http else place.status_port
         annotations |= {"prometheus.io/scrape": "true", "prometheus.io/port": str(port)}
     return {"metadata": {"annotations": annotations}, "spec": pod_spec}
@@ -150,7 +157,7 @@ def _keep_in_one_domain(pod_spec: Json, resource: AFDDeployment, link: str) -> N
     # Outside a fixed group, any server may call any set of its link.
     together = (
         {names.GROUP_LABEL: placeholders.GROUP}
-        if resource.spec.upstream
+        if not resource.spec.has_links
         else {names.LINK_LABEL: link}
     )
     term = {
@@ -181,17 +188,19 @@ def _image(spec: Spec, role: Role, defaults: Defaults) -> Json:
     return {"image": own or shared or defaults.image, **policy}
 
 
-def _env(resource: AFDDeployment, variables: Mapping[str, str]) -> list[Json]:
+def _env(resource: AFDDeployment, command: Command | None) -> list[Json]:
     model = resource.spec.model
+    # The prefetch Job has no command.
+    variables = command.env if command else {}
+    addresses = (command or ACCELERATORS[resource.spec.accelerator]).address_variables
     # Any user ID can then run the image, with or without an entry in /etc/passwd.
     values = {"HOME": _HOME, "USER": "afd", **variables}
     if model.volume and not model.is_path:
         values["HF_HUB_CACHE"] = names.MODEL_MOUNT
     sources: Json = {
-        variable: {"fieldRef": {"fieldPath": "status.podIP"}}
-        for variable in ACCELERATORS[resource.spec.accelerator].address_variables
+        variable: {"fieldRef": {"fieldPath": "status.podIP"}} for variable in addresses
     }
-    if not resource.spec.upstream:
+    if resource.spec.has_links:
         link_secret = {"name": link_secret_name(resource.metadata), "key": LINK_SECRET_KEY}
         sources[names.LINK_SECRET_VARIABLE] = {"secretKeyRef": link_secret}
     if model.token_secret:
@@ -217,13 +226,13 @@ def _volumes(spec: Spec) -> list[tuple[Json, Json]]:
 
 def _ports(spec: Spec, place: Place) -> list[Json]:
     ports = {"http": place.http_port} if place.serves_http else {}
-    if not spec.upstream:
+    if spec.has_links:
         ports["status"] = place.status_port
         if spec.colocated:
             ports["ffn-status"] = place.ffn_status_port
         if place.role == "ffn" or spec.colocated:
             ports |= {f"link-{i}": place.link_port + i for i in range(spec.ranks_per_pod("ffn"))}
-    elif not place.index:
+    elif spec.upstream and not place.index:
         if place.role == "ffn":
             ports["ffn-http"] = FFN_HTTP_PORT
         if place.role == spec.upstream.rendezvous:
@@ -236,7 +245,7 @@ def _pre_stop(spec: Spec, command: Command, place: Place) -> Json:
     # A collective's other pods would exit at once, under the streams that its first is finishing.
     waits_for_first = not place.serves_http and (place.role == "attention" or spec.upstream)
     seconds = min(times.pause + (times.drain if waits_for_first else 0), times.grace)
-    if spec.upstream and waits_for_first:
+    if not spec.has_links and waits_for_first:
         # With restartPolicy Never the kubelet ignores a failed probe's own grace period.
         return {"lifecycle": {"preStop": health.watch_engines(seconds)}}
     return {"lifecycle": {"preStop": {"sleep": {"seconds": seconds}}}} if seconds else {}

@@ -7,12 +7,12 @@ from afd_operator.manifests.budget import disruption_budget
 from afd_operator.manifests.defaults import Images
 from afd_operator.manifests.inference_pool import inference_pool
 from afd_operator.manifests.link import link_of
-from afd_operator.manifests.network_policy import network_policy
+from afd_operator.manifests.network_policy import network_policy, pool_policy
 from afd_operator.manifests.pod import GroupManifests
 from afd_operator.manifests.prefetch import prefetch_job
 from afd_operator.manifests.revision import current_revisions, needed_by
 from afd_operator.manifests.secret import link_secret
-from afd_operator.manifests.service import client_service, headless_services
+from afd_operator.manifests.service import client_service, headless_services, prefill_service
 
 
 def render(resource: AFDDeployment, images: Images) -> list[Json]:
@@ -21,10 +21,10 @@ def render(resource: AFDDeployment, images: Images) -> list[Json]:
     revisions = current_revisions(resource, images, {})
     if spec.has_own_sets:
         del revisions["ffn"]
-    if spec.upstream:
-        made = headless_services(owner, {}, collectives=True)
+    collectives = bool(spec.upstream) or spec.topology.attention.pods > 1
+    if not spec.has_links:
+        made = headless_services(owner, {}, collectives=collectives)
     else:
-        collectives = spec.topology.attention.pods > 1
         links: dict[str, Role] = {link: "attention" if spec.colocated else "ffn"}
         made = [link_secret(owner, ""), *headless_services(owner, links, collectives=collectives)]
     made += declared_objects(resource, colocated=spec.colocated)
@@ -32,7 +32,10 @@ def render(resource: AFDDeployment, images: Images) -> list[Json]:
         made.append(prefetch_job(resource, revisions["attention"]))
     for role, revision in revisions.items():
         made += needed_by(revision)
-        groups = [GroupManifests(owner, revision, str(each)) for each in range(spec.groups(role))]
+        groups = [
+            GroupManifests(owner, revision, str(each), resource.inherited())
+            for each in range(spec.groups(role))
+        ]
         for group in groups:
             made += [*group.for_schedulers(waiting=range(group.size)), *group.pods()]
         if groups:
@@ -47,8 +50,12 @@ def declared_objects(resource: AFDDeployment, *, colocated: bool) -> list[Json]:
     made = [client_service(owner, spec.service)]
     if spec.network_policy:
         made.append(network_policy(owner, colocated=colocated))
+    if spec.disaggregation and spec.network_policy:
+        made.append(pool_policy(owner, spec.disaggregation.pool))
+    if spec.disaggregation and spec.disaggregation.phase == "decode":
+        made.append(prefill_service(owner, spec.disaggregation.pool))
     if spec.service.inference_pool:
         made.append(inference_pool(owner, spec.service.inference_pool.endpoint_picker))
-    if spec.autoscaling:
+    if spec.autoscaling and spec.autoscaling.provider != "builtin":
         made.append(autoscaler(owner, spec.autoscaling))
     return made

@@ -29,6 +29,8 @@ def revision_name(resource: AFDDeployment, role: Role, link: str | None = None) 
     if spec.has_own_sets:
         written.append(spec.ffn.written())
     written += filter(None, [spec.scheduling.written()])
+    if spec.disaggregation and role == "attention":
+        written.append(spec.disaggregation.written())
     return child_name(resource.metadata, role, digest(written))
 
 
@@ -92,16 +94,14 @@ def _revision(
     resource: AFDDeployment, roles: Sequence[Role], link: str, defaults: Defaults, number: int
 ) -> Json:
     spec, role = resource.spec, roles[0]
-    if spec.colocated:
-        # The shards have no pods, but run in their server's.
-        roles = [role]
+    roles = [each for each in roles if each in spec.roles_with_pods]
     data: Json = {
         "defaults": dataclasses.asdict(defaults),
         "pods": pod_templates(resource, roles, link, defaults),
         "scheduling": spec.scheduling.written(),
         "claimTemplates": [made for each in roles for made in claim_templates(resource, each)],
     }
-    if spec.upstream:
+    if not spec.has_links:
         data["roles"] = {each: spec.shape(each).pods for each in roles}
     if spec.colocated:
         data["colocated"] = True

@@ -1,6 +1,7 @@
 """What is declared, reduced to what planning needs."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Self
@@ -43,6 +44,8 @@ class Goal:
     revisions: Mapping[str, Revision]
     memory: Memory = field(default_factory=Memory)
     recent: Recent = field(default_factory=Recent)
+    # With `autoscaling.sets`: the sets that the load calls for.
+    scaled_sets: int | None = None
 
     @property
     def link(self) -> str:
@@ -55,7 +58,16 @@ class Goal:
     def wanted(self, role: Role) -> int:
         if role == "attention":
             return self.replicas
-        return 0 if self.fixed else self.topology.sets_for(self.replicas)
+        return 0 if self.fixed else self.sets_for(self.replicas)
+
+    def sets_for(self, servers: int) -> int:
+        return self.topology.sets_for(servers, self.scaled_sets)
+
+    def sets_to_carry(self, servers: int) -> int:
+        """The sets that some of the servers call for, such as those of one link."""
+        if not self.scaled_sets:
+            return self.topology.sets_to_carry(servers)
+        return math.ceil(self.scaled_sets * min(servers / max(self.replicas, 1), 1))
 
     def fewest(self, role: Role, wanted: int) -> int:
         """The ready groups that an update has to leave."""
@@ -65,7 +77,7 @@ class Goal:
 
     @property
     def most_sets(self) -> int:
-        return self.topology.sets_for(self.replicas) + self.rollout.max_surge
+        return self.sets_for(self.replicas) + self.rollout.max_surge
 
     def fallback(self, role: Role) -> Revision | None:
         revision = self.revisions.get(self.memory.fallback.get(role, ""))

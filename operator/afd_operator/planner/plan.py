@@ -57,7 +57,7 @@ def plan(goal: Goal, pods: Sequence[Pod], now: float, new_id: Callable[[], str])
     label_replacement(result, moving, sets)
     for each in moving:
         # Its own link needs enough ready sets, and so does the whole, unless it is of no more use.
-        needed = goal.topology.sets_to_carry(serving[each.link] + draining[each.link])
+        needed = goal.sets_to_carry(serving[each.link] + draining[each.link])
         enough = enough_to_move(goal, "ffn", wanted_sets)
         linked = sum(other.ready and other.link == each.link for other in sets)
         if linked >= min(needed, max(enough, 1)):

@@ -72,6 +72,8 @@ class Pod:
     failures: int = 0
     started: bool = False
     ready: bool = False
+    # From its creation until it last turned ready.
+    load_seconds: float | None = None
     # It is unready, but has been ready since its engine started, so its model is loaded.
     was_ready: bool = False
     # Its containers have stopped for good.
@@ -108,7 +110,7 @@ class Pod:
     paths_pending: bool = False
 
     @property
-    def upstream(self) -> bool:
+    def linkless(self) -> bool:
         return self.fixed and not self.colocated
 
     @property
@@ -162,6 +164,7 @@ class Pod:
             failures=_number(annotations.get(names.FAILURES_ANNOTATION)) or 0,
             started=status.get("phase", "Pending") != "Pending",
             ready=ready,
+            load_seconds=max(_ready_at(status) - created, 0) if ready else None,
             was_ready=not ready and _turned_unready_while_running(status),
             ended=ended,
             stops_at=_stops_at(metadata),
@@ -233,6 +236,11 @@ def _stops_at(metadata: Json) -> float | None:
 
 def seconds_of(timestamp: str) -> float:
     return datetime.fromisoformat(timestamp).timestamp()
+
+
+def _ready_at(status: Json) -> float:
+    ready = next(each for each in status["conditions"] if each["type"] == "Ready")
+    return seconds_of(ready["lastTransitionTime"]) if ready.get("lastTransitionTime") else 0
 
 
 def _turned_unready_while_running(status: Json) -> bool:

@@ -14,7 +14,7 @@ class Revision:
     link: str
     size: int
     number: int
-    # Its groups hold a server and its set. They are planned as servers that need no set.
+    # Its groups hold a server and its set, or an unsplit server. They need no other set.
     fixed: bool = False
     # A fixed group of one pod, which runs the AFD runtime and so has links like any other server.
     colocated: bool = False
@@ -41,8 +41,13 @@ class Revision:
         )
 
     @property
-    def upstream(self) -> bool:
+    def linkless(self) -> bool:
+        """Its pods are upstream's or unsplit, and so have no link secret and no status port."""
         return self.fixed and not self.colocated
+
+    @property
+    def unsplit(self) -> bool:
+        return self.linkless and not self.set_pods
 
     def members(self, role: str) -> range:
         """The places in a group that the pods with this role label take."""

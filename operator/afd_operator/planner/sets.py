@@ -39,7 +39,7 @@ def plan_sets(
     for link in serving.keys() - {goal.link, *bare}:
         # An old link gets back what it lost, once the new one has what its own servers call for.
         counts = Counter(each.link for each in kept) + added
-        carry = goal.topology.sets_to_carry
+        carry = goal.sets_to_carry
         if counts[goal.link] >= carry(serving[goal.link]) and (
             revision := goal.proven("ffn", link)
         ):
@@ -59,12 +59,12 @@ def _retire(
     rolling: Rolling, sets: list[Group], serving: Counter[str], draining: Counter[str]
 ) -> list[Group]:
     plan, goal = rolling.plan, rolling.goal
-    carry, wanted = goal.topology.sets_to_carry, goal.wanted("ffn")
+    carry, wanted = goal.sets_to_carry, goal.wanted("ffn")
     fitting = [each for each in sets if each.link == goal.link]
     held = carry(min(serving[goal.link], goal.replicas) + draining[goal.link])
     kept = rolling.retire(fitting, max(wanted, min(held, len(fitting))))
 
-    spare, frozen = [], goal.rollout.paused and goal.topology.sets_for(goal.replicas)
+    spare, frozen = [], goal.rollout.paused and goal.sets_for(goal.replicas)
     for link in sorted({each.link for each in sets} - {goal.link}):
         linked = [each for each in sets if each.link == link]
         needed = carry(serving[link] + draining[link])

@@ -60,6 +60,7 @@ def status_of(
     groups = {role: [g for g in groups_of(pods, role) if g.pods] for role in ROLES}
     groups["ffn"] += (group for group in groups["attention"] if group.fixed)
     servers, sets = tallies = [_tally(role, groups[role], goal) for role in ROLES]
+    is_unsplit = goal is not None and goal.current["attention"].unsplit and not sets.total
     # A replacement that was refused or held back has yet to be made.
     held_back = goal is not None and goal.recent.held_back
     is_owed = held_back or obstacle is not None
@@ -85,7 +86,7 @@ def status_of(
 
     awaited = fetch.told if fetch and fetch.holds else None
     settled = servers.settled and sets.settled and not obstacle and not awaited
-    counts = f"{servers}; {sets}"
+    counts = str(servers) if is_unsplit else f"{servers}; {sets}"
     step = "AsDeclared" if settled else _step(tallies, pods, goal, now)
     trouble = obstacle or _pod_trouble(pods)
     if goal and trouble and trouble.reason == UNSCHEDULABLE and step == "Updating":
@@ -162,9 +163,15 @@ def _advanced(before: Json, after: Json) -> bool:
 
 
 def _tally(role: Role, groups: list[Group], goal: Goal | None) -> _Tally:
+    wanted = goal.wanted("attention" if goal.fixed else role) if goal else len(groups)
+    if goal and role == "ffn":
+        # An unsplit server needs no set, and does not count as one either.
+        unsplit = {name for name, revision in goal.revisions.items() if revision.unsplit}
+        groups = [group for group in groups if group.revision not in unsplit]
+        wanted = 0 if goal.current[role].unsplit else wanted
     return _Tally(
         role,
-        wanted=goal.wanted("attention" if goal.fixed else role) if goal else len(groups),
+        wanted=wanted,
         total=len(groups),
         ready=sum(group.ready for group in groups),
         updated=sum(group.revision == goal.current[role].name for group in groups) if goal else 0,

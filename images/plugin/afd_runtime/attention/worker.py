@@ -23,7 +23,8 @@ from afd_runtime.split.ownership import Share
 from afd_runtime.status import Health, serve_status
 from afd_runtime.threads import death, spawn_vital
 from afd_runtime.vllm_compat.drafts import draft_of
-from afd_runtime.vllm_compat.names import get_tp_group, resolve_obj_by_qualname
+from afd_runtime.vllm_compat.names import get_tp_group
+from afd_runtime.vllm_compat.workers import extended_class
 
 WATCH_SECONDS = 1.0
 # Lets a waiting call fail first, which tells its clients why.
@@ -32,11 +33,7 @@ EXIT_DELAY_SECONDS = 3.0
 
 @functools.cache
 def __getattr__(name: str) -> type:
-    """vLLM takes a worker class by name; ours spells its base class with colons for dots."""
-    if ":" not in name:
-        raise AttributeError(name)
-    base = resolve_obj_by_qualname(name.replace(":", "."))
-    return type(f"Attention{base.__name__}", (AttentionWorker, base), {})
+    return extended_class(name, AttentionWorker)
 
 
 _VllmWorker: Any = object

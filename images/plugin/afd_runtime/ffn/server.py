@@ -102,6 +102,7 @@ class ShardServer:
         self._pace.record(rows, now - began, now)
         self._metrics.busy_seconds.inc(now - began)
         self._metrics.batch_rows.observe(rows)
+        self._metrics.batch_sizes.record(rows, now - began)
         self._metrics.batch_clients.observe(len(batch))
         for piece in batch:
             if piece.is_last:

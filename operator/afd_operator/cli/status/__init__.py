@@ -9,6 +9,7 @@ import sys
 import time
 
 from afd_operator.cli.errors import CommandError
+from afd_operator.cli.status.load import Readings, load_of, scrape
 from afd_operator.cli.status.observation import Unavailable, observe
 from afd_operator.cli.status.report import Report, report_of
 from afd_operator.cli.status.tree import drawn
@@ -35,8 +36,18 @@ async def _run(options: argparse.Namespace) -> None:
     try:
         namespace = options.namespace or client.connection.namespace
 
+        earlier: Readings = {}
+
         async def look() -> Report:
-            return report_of(await observe(client, namespace, options.name), time.time())
+            nonlocal earlier
+            seen = await observe(client, namespace, options.name)
+            later = {} if options.no_load else await scrape(client, seen)
+            if later and not earlier and not any(isinstance(e, str) for e in later.values()):
+                # A rate takes two readings.
+                await asyncio.sleep(_POLL_SECONDS)
+                earlier, later = later, await scrape(client, seen)
+            load, earlier = load_of(seen, earlier, later), later
+            return report_of(seen, time.time(), load)
 
         report = await look()
         _show(report, options)

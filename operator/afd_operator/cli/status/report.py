@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from afd_operator.api import names
 from afd_operator.api.names import Json, Role
 from afd_operator.cli.status.advice import advice_for
+from afd_operator.cli.status.load import LoadView
 from afd_operator.cli.status.observation import Observation
 from afd_operator.planner.pods import Pod
 from afd_operator.planner.prefetch import FETCHING
@@ -72,9 +73,14 @@ class Report:
     troubles: list[Finding]
     # How many links take each path. None if no link reports one.
     paths: dict[str, int] | None
+    load: LoadView | None
+    # Why there is no `load`, though a server is ready.
+    load_error: str | None
+    # What the operator's own autoscaling last decided, for the servers and for the sets.
+    autoscaling: dict[str, str]
 
 
-def report_of(seen: Observation, now: float) -> Report:
+def report_of(seen: Observation, now: float, load: LoadView | str | None = None) -> Report:
     metadata, status = seen.resource["metadata"], seen.resource.get("status", {})
     conditions = {each["type"]: each for each in status.get("conditions", [])}
     is_current = status.get("observedGeneration") == metadata["generation"]
@@ -125,6 +131,13 @@ def report_of(seen: Observation, now: float) -> Report:
         sets=views("ffn"),
         troubles=_findings(metadata, _own_troubles(conditions, is_current), troubles),
         paths=status.get("paths"),
+        load=load if isinstance(load, LoadView) else None,
+        load_error=load if isinstance(load, str) else None,
+        autoscaling={
+            part: state["message"]
+            for part in ("servers", "sets")
+            if (state := status.get("autoscaling", {}).get(part))
+        },
     )
 
 

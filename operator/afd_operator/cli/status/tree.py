@@ -46,6 +46,7 @@ def drawn(report: Report, encoding: str, *, colour: bool) -> str:
     if report.paths:
         counts = (f"{count} {path}" for path, count in report.paths.items())
         lines.append(f"Links:   {', '.join(counts)}")
+    lines += _load_lines(report)
     for title, noun, groups in (
         ("Attention servers", "server", report.servers),
         ("FFN sets", "set", report.sets),
@@ -60,6 +61,21 @@ def drawn(report: Report, encoding: str, *, colour: bool) -> str:
     if "utf" not in encoding.lower():
         text = text.translate(_IN_ASCII).encode(encoding, "replace").decode(encoding)
     return text
+
+
+def _load_lines(report: Report) -> Iterator[str]:
+    if report.load_error:
+        yield _plain(f"Load:    unknown: {report.load_error}")
+    if load := report.load:
+        requests = f"{load.running} requests running, {load.queue} in the queue"
+        yield f"Load:    {load.tokens_per_second:,.0f} tokens/s, {requests}"
+        if load.waiting_share is not None:
+            waiting = f"attention waits for it {load.waiting_share:.0%} of the time"
+            yield f"FFN:     {load.rows_per_batch:,.0f} rows a batch; {waiting}"
+        role = {"ffn": "the FFN", "attention": "attention", None: "neither role"}[load.bottleneck]
+        yield f"Limit:   {role}" + (f". Try: {load.advice}" if load.advice else "")
+    for part, message in report.autoscaling.items():
+        yield _plain(f"Scaling: {part}: {message}")
 
 
 def _lines(branches: list[_Branch]) -> Iterator[str]:

@@ -16,40 +16,47 @@ class Cpu(Platform):
     warm_up_rows = (1,)
 
     def adjust_arguments(self, args: Any, config: AFDConfig) -> None:
-        from afd_runtime.vllm_compat.names import AttentionBackendEnum
-
-        if cpu_runner.is_standalone():
-            _refuse_drafts(args)
-            cpu_runner.select()
-        # vLLM's layers then use their PyTorch form.
-        args.compilation_config = copy.copy(args.compilation_config)
-        args.compilation_config.custom_ops = ["none"]
-        # With AMX, vLLM would choose an MLA backend that is all compiled kernels.
-        if args.attention_config.backend is None:
-            args.attention_backend = args.attention_backend or AttentionBackendEnum.CPU_MLA
+        fit_arguments(args)
 
     def adjust_config(self, vllm_config: Any, config: AFDConfig) -> None:
-        model = vllm_config.model_config
-        if model.quantization is not None:
-            raise ConfigError(
-                f"the CPU kernels have no {model.quantization} quantization; "
-                "use an unquantized checkpoint or a GPU"
-            )
-        if config.role == "attention" and hasattr(model.hf_text_config, "index_topk"):
-            raise ConfigError(
-                f"the CPU kernels have no sparse attention for {model.architecture}; use a GPU"
-            )
-        if cpu_runner.is_standalone():
-            settings = vllm_config.additional_config
-            vllm_config.additional_config = settings | {
-                "afd": cpu_runner.Selecting(settings["afd"])
-            }
+        fit_config(vllm_config, "afd", runs_attention=config.role == "attention")
 
     def prepare_process(self) -> None:
         install_kernels()
 
     def claim_device(self, local_rank: int) -> torch.device:
         return torch.device("cpu")
+
+
+def fit_arguments(args: Any) -> None:
+    from afd_runtime.vllm_compat.names import AttentionBackendEnum
+
+    if cpu_runner.is_standalone():
+        _refuse_drafts(args)
+        cpu_runner.select()
+    # vLLM's layers then use their PyTorch form.
+    args.compilation_config = copy.copy(args.compilation_config)
+    args.compilation_config.custom_ops = ["none"]
+    # With AMX, vLLM would choose an MLA backend that is all compiled kernels.
+    if args.attention_config.backend is None:
+        args.attention_backend = args.attention_backend or AttentionBackendEnum.CPU_MLA
+
+
+def fit_config(vllm_config: Any, key: str, *, runs_attention: bool) -> None:
+    """`key` is the one in --additional-config that turned the plugin on."""
+    model = vllm_config.model_config
+    if model.quantization is not None:
+        raise ConfigError(
+            f"the CPU kernels have no {model.quantization} quantization; "
+            "use an unquantized checkpoint or a GPU"
+        )
+    if runs_attention and hasattr(model.hf_text_config, "index_topk"):
+        raise ConfigError(
+            f"the CPU kernels have no sparse attention for {model.architecture}; use a GPU"
+        )
+    if cpu_runner.is_standalone():
+        settings = vllm_config.additional_config
+        vllm_config.additional_config = settings | {key: cpu_runner.Selecting(settings[key])}
 
 
 def _refuse_drafts(args: Any) -> None:

@@ -1,0 +1,129 @@
+"""The middleware of a decode server. If anything fails, the request goes on as it came."""
+
+import asyncio
+import os
+from http import HTTPStatus
+
+import aiohttp
+from prometheus_client import Counter
+
+from afd_runtime.log import logger
+from afd_runtime.pairing.bodies import KV_PARAMS, App, Json, Receive, Send, editing, header
+from afd_runtime.pairing.identity import IDENTITY_HEADER, identity_of
+from afd_runtime.pairing.pool import PrefillPool
+
+SERVERS_VARIABLE = "AFD_PREFILL_SERVERS"
+TIMEOUT_VARIABLE = "AFD_PREFILL_TIMEOUT_SECONDS"
+SCHEDULER_HEADER = "x-prefiller-host-port"
+OUTCOMES = ("paired", "unpairable", "no_server", "failed", "abandoned")
+# vLLM's /metrics serves the default registry.
+PREFILLS = Counter("afd_prefills", "Requests, by what came of their remote prefill.", ["outcome"])
+
+_PATHS = ("/v1/completions", "/v1/chat/completions")
+_FORWARDED_HEADERS = ("authorization", "x-request-id", "traceparent", "tracestate")
+_CONNECT_SECONDS = 2
+_ONE_TOKEN = {"max_tokens": 1, "min_tokens": 0, "stream": False, "stream_options": None}
+
+
+def can_be_paired(body: Json) -> bool:
+    """One KV cache serves one sequence, and leaves no logits of the prompt's own tokens."""
+    prompt = body.get("prompt")
+    has_several_prompts = isinstance(prompt, list) and not all(type(each) is int for each in prompt)
+    return not (
+        (has_several_prompts and len(body["prompt"]) > 1)
+        or body.get("n") not in (None, 1)
+        or body.get("use_beam_search")
+        or body.get("echo")
+        or body.get("prompt_logprobs") is not None
+        or body.get("prompt_embeds") is not None
+        # Where a prompt is cut can depend on max_tokens, which differs on the prefill server.
+        or body.get("truncate_prompt_tokens") is not None
+    )
+
+
+class Decode:
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._pool = PrefillPool(os.environ.get(SERVERS_VARIABLE))
+        seconds = float(os.environ.get(TIMEOUT_VARIABLE, "120"))
+        self._timeout = aiohttp.ClientTimeout(seconds, sock_connect=_CONNECT_SECONDS)
+        self._following: asyncio.Task[None] | None = None
+        self._last_complaint = ""
+        for outcome in OUTCOMES:
+            PREFILLS.labels(outcome)
+
+    async def __call__(self, scope: Json, receive: Receive, send: Send) -> None:
+        # The first call announces the server's start, so the pool is known before any request.
+        self._following = self._following or asyncio.create_task(self._pool.follow())
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def edit(body: Json) -> Json | None:
+            if scope["path"].removeprefix(scope.get("root_path", "")) not in _PATHS:
+                return body
+            outcome, params = await self._pair(scope, body, receive)
+            PREFILLS.labels(outcome).inc()
+            if outcome == "abandoned":
+                return None
+            return body | {KV_PARAMS: params} if params else body
+
+        return await self._app(scope, editing(receive, edit), send)
+
+    async def _pair(self, scope: Json, body: Json, receive: Receive) -> tuple[str, Json | None]:
+        if not can_be_paired(body):
+            return "unpairable", None
+        if not (member := self._pool.choose(header(scope, SCHEDULER_HEADER))):
+            return "no_server", None
+        asking = asyncio.create_task(self._prefill(member, scope, body))
+        # The body has been read, so the only message that can follow is that the caller has left.
+        leaving = asyncio.ensure_future(receive())
+        try:
+            with self._pool.asking(member):
+                done, _ = await asyncio.wait([asking, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            # A closed connection makes the prefill server abort the request.
+            asking.cancel()
+            leaving.cancel()
+        if leaving in done:
+            return "abandoned", None
+        return "paired" if asking.result() else "failed", asking.result()
+
+    async def _prefill(self, member: str, scope: Json, body: Json) -> Json | None:
+        # The caller's own key is all that is ever sent: this server may hold a stronger one.
+        headers = {name: value for name in _FORWARDED_HEADERS if (value := header(scope, name))}
+        headers[IDENTITY_HEADER] = identity_of(scope["app"].state)
+        short = {key: value for key, value in body.items() if key != "max_completion_tokens"}
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        try:
+            async with aiohttp.request(
+                "POST",
+                f"http://{member}{path}",
+                json=short | _ONE_TOKEN,
+                headers=headers,
+                timeout=self._timeout,
+                allow_redirects=False,
+            ) as response:
+                if response.status == HTTPStatus.OK:
+                    return _usable_params(await response.json())
+                if response.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
+                    # As a rule the request is at fault, and one caller must not bar a server.
+                    self._complain(member, f"HTTP {response.status}")
+                    return None
+                cause = f"HTTP {response.status}: {(await response.text())[:200]}"
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            cause = str(error) or type(error).__name__
+        self._pool.shun(member)
+        self._complain(member, cause)
+        return None
+
+    def _complain(self, member: str, cause: str) -> None:
+        if self._last_complaint != (complaint := f"{member}: {cause}"):
+            logger.warning("A prefill failed, so this server does it itself: %s", complaint)
+        self._last_complaint = complaint
+
+
+def _usable_params(answer: object) -> Json | None:
+    """vLLM's scheduler would crash on a remote prefill that names no blocks."""
+    params = answer.get(KV_PARAMS) if isinstance(answer, dict) else None
+    is_usable = isinstance(params, dict) and params.get("remote_block_ids")
+    return params if is_usable else None

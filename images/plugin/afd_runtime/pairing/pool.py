@@ -1,0 +1,66 @@
+"""The ready prefill servers, as a headless Service lists them, and which one to ask next."""
+
+import asyncio
+import random
+import socket
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from yarl import URL
+
+REFRESH_SECONDS = 1.0
+SHUN_SECONDS = 5.0
+"""DNS goes on naming a dead server for a while, and each try would delay a request."""
+
+
+class PrefillPool:
+    """A member is written as host:port, with an IPv6 address in brackets."""
+
+    def __init__(self, service: str | None) -> None:
+        self._service = URL(f"http://{service}") if service else None
+        self._members: set[str] = set()
+        self._requests = Counter[str]()
+        self._shunned_until: dict[str, float] = {}
+
+    async def follow(self) -> None:
+        """It runs in the background, so that a slow name server delays no request."""
+        while self._service:
+            try:
+                found = await asyncio.get_running_loop().getaddrinfo(
+                    self._service.host, self._service.port, type=socket.SOCK_STREAM
+                )
+            except socket.gaierror as error:
+                # A Service with no ready pod has no name. A name server that is down says nothing
+                # about the pool.
+                if error.errno != socket.EAI_AGAIN:
+                    self._members = set()
+            else:
+                self._members = {_member(str(each[4][0]), self._service.port) for each in found}
+            await asyncio.sleep(REFRESH_SECONDS)
+
+    def choose(self, suggested: str | None) -> str | None:
+        """`suggested` is a scheduler's choice, or a list of them. Any caller can send one."""
+        now = time.monotonic()
+        self._shunned_until = {m: until for m, until in self._shunned_until.items() if until > now}
+        usable = self._members - self._shunned_until.keys()
+        for each in (suggested or "").split(","):
+            if each.strip() in usable:
+                return each.strip()
+        return min(usable, key=lambda each: (self._requests[each], random.random()), default=None)
+
+    @contextmanager
+    def asking(self, member: str) -> Iterator[None]:
+        self._requests[member] += 1
+        try:
+            yield
+        finally:
+            self._requests -= Counter([member])
+
+    def shun(self, member: str) -> None:
+        self._shunned_until[member] = time.monotonic() + SHUN_SECONDS
+
+
+def _member(address: str, port: int | None) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"

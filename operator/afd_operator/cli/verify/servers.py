@@ -1,0 +1,138 @@
+"""Finds the servers behind a name or a URL, and asks them."""
+
+import argparse
+import asyncio
+import contextlib
+import math
+import os
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from http import HTTPStatus
+
+import aiohttp
+
+from afd_operator.api.names import HTTP_PORT
+from afd_operator.cli.errors import CommandError
+from afd_operator.cli.status.observation import Unavailable, observe
+from afd_operator.cli.verify.probes import TOP_TOKENS, Answer, Probe, Step
+from afd_operator.kube.client import Client
+from afd_operator.kube.credentials import NoCredentials, Source
+from afd_operator.kube.tunnel import TunnelError, tunnel
+from afd_operator.planner.pods import Pod
+from afd_operator.planner.units import groups_of
+
+KEY_VARIABLE = "VLLM_API_KEY"
+_API_SECONDS, _ANSWER_SECONDS = 20, 300
+# What vLLM itself reports for a token that cannot occur.
+_IMPOSSIBLE = -9999.0
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    url: str
+    session: aiohttp.ClientSession
+
+    async def answers(self, probes: Sequence[Probe], at_once: int) -> list[Answer]:
+        places = asyncio.Semaphore(at_once)
+
+        async def ask(probe: Probe) -> Answer:
+            async with places:
+                return await self._ask(probe)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(ask(probe)) for probe in probes]
+        except* CommandError as errors:
+            raise CommandError(f"{self.name}: {errors.exceptions[0]}") from None
+        return [task.result() for task in tasks]
+
+    async def _ask(self, probe: Probe) -> Answer:
+        # It forces no token. vLLM's V1 runner can hand one request's allowed_token_ids to another,
+        # which might be a user's, and logit_bias is refused with drafts.
+        body = {
+            "prompt": probe.prompt,
+            "max_tokens": probe.steps,
+            "temperature": 0,
+            "ignore_eos": True,
+            "logprobs": TOP_TOKENS,
+            "return_tokens_as_token_ids": True,
+            # A prompt from the prefix cache would not be computed again.
+            "cache_salt": secrets.token_hex(16),
+        }
+        url = f"{self.url}/v1/completions"
+        try:
+            async with self.session.post(url, json=body, allow_redirects=False) as response:
+                if response.status == HTTPStatus.UNAUTHORIZED:
+                    raise CommandError(f"it wants an API key; put that in {KEY_VARIABLE}")
+                if response.status != HTTPStatus.OK:
+                    text = await response.text(errors="replace")
+                    raise CommandError(f"HTTP {response.status}: {text[:300]!r}")
+                found = (await response.json())["choices"][0]["logprobs"]
+            answer = [
+                Step(token=_id(token), likeliest={str(_id(k)): _finite(v) for k, v in top.items()})
+                for token, top in zip(found["tokens"], found["top_logprobs"], strict=True)
+            ]
+        except (aiohttp.ClientError, OSError) as error:
+            raise CommandError(f"no answer: {str(error) or 'it timed out'}") from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise CommandError("its answer is not vLLM's, or has no log-probabilities") from None
+        if len(answer) != probe.steps:
+            raise CommandError(f"it answered with {len(answer)} of {probe.steps} steps")
+        return answer
+
+
+def _id(token: str) -> int:
+    return int(token.removeprefix("token_id:"))
+
+
+def _finite(value: float) -> float:
+    return float(value) if math.isfinite(value) else _IMPOSSIBLE
+
+
+class Servers:
+    """What it opens lasts as long as the stack."""
+
+    def __init__(self, options: argparse.Namespace, stack: contextlib.AsyncExitStack) -> None:
+        self._options, self._stack = options, stack
+
+    async def of(self, target: str) -> list[Server]:
+        if "://" in target:
+            url = target.rstrip("/").removesuffix("/v1")
+            return [Server(url, url, await self._session(uses_proxies=True))]
+        try:
+            return await self._of_resource(target)
+        except (NoCredentials, Unavailable, TunnelError) as error:
+            raise CommandError(str(error)) from None
+
+    async def _of_resource(self, name: str) -> list[Server]:
+        source = Source.for_user(self._options.kubeconfig, self._options.context)
+        client = await Client.connect(source, _API_SECONDS)
+        self._stack.push_async_callback(client.close)
+        namespace = self._options.namespace or client.connection.namespace
+        pods = filter(None, map(Pod.of, (await observe(client, namespace, name)).pods))
+        groups = [group for group in groups_of(pods, "attention") if group.pods]
+        if not any(group.ready for group in groups):
+            raise CommandError(f"{name} has no ready server; see `afd status {name}`")
+        servers = []
+        for group in groups:
+            first = min(group.pods, key=lambda pod: pod.index).name
+            if not group.ready:
+                print(f"{first} is not ready, and is left out")
+                continue
+            way = tunnel(client.connection, namespace, first, HTTP_PORT)
+            url = f"http://127.0.0.1:{await self._stack.enter_async_context(way)}"
+            servers.append(Server(first, url, await self._session(uses_proxies=False)))
+        return servers
+
+    async def _session(self, *, uses_proxies: bool) -> aiohttp.ClientSession:
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=aiohttp.ClientTimeout(_ANSWER_SECONDS),
+            trust_env=uses_proxies,
+            # vLLM closes an idle connection after 5 s, which could cross a request.
+            connector=aiohttp.TCPConnector(keepalive_timeout=2),
+        )
+        return await self._stack.enter_async_context(session)

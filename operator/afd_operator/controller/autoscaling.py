@@ -1,0 +1,169 @@
+"""The operator's own autoscaling: it scrapes a resource's pods, and acts on what `scaling` says."""
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from http import HTTPStatus
+
+from afd_operator.api.autoscaling import Autoscaling, SetScaling
+from afd_operator.api.names import HTTP_PORT, STATUS_PORT, Json, Role
+from afd_operator.api.spec import Spec
+from afd_operator.api.status import ScalingState, ServerScalingState, SetScalingState
+from afd_operator.controller.executor import Executor
+from afd_operator.controller.poller import Inquiry, Question
+from afd_operator.planner.pods import Pod
+from afd_operator.planner.units import Group, groups_of
+from afd_operator.scaling.load import Interval, seconds_per_token, server_load, shard_load
+from afd_operator.scaling.readings import Reading
+from afd_operator.scaling.servers import scale_servers
+from afd_operator.scaling.sets import Balance, scale_sets
+
+PERIOD_SECONDS = 10
+_STALE_SECONDS = 3 * PERIOD_SECONDS
+# A pod that was unready for a while seems to have loaded for all of its life until then.
+_LONGEST_LOAD_SECONDS = 1800
+
+
+def _reading(status: int, body: bytes) -> Reading:
+    if status != HTTPStatus.OK:
+        raise ValueError(f"HTTP {status}")
+    return Reading.parse(body.decode(), time.monotonic())
+
+
+# By port: vLLM's metrics, and the runtime's.
+METRICS = {
+    port: Question("/metrics", PERIOD_SECONDS, 2**23, _reading, port, is_news=False)
+    for port in (HTTP_PORT, STATUS_PORT)
+}
+
+
+def pods_to_scrape(spec: Spec | None, pods: Sequence[Pod], port: int) -> list[Pod]:
+    if not spec or not (_of_sets(spec) or (_of_servers(spec) and port == HTTP_PORT)):
+        return []
+    return _reporters(pods, "attention") + _reporters(pods, "ffn") * (port == STATUS_PORT)
+
+
+def _reporters(pods: Sequence[Pod], role: Role) -> list[Pod]:
+    """Only a server's first pod has vLLM's metrics, and its ranks can stand for the others."""
+    groups = _ready(pods, role)
+    return [pod for group in groups for pod in group.pods if role == "ffn" or not pod.index]
+
+
+def scaled_sets(state: Json | None) -> int | None:
+    return (state or {}).get("sets", {}).get("count") or None
+
+
+class Autoscaler:
+    def __init__(
+        self,
+        executor: Executor,
+        spec: Spec | None,
+        pods: Sequence[Pod],
+        inquiries: Mapping[int, Mapping[str, Inquiry[Reading]]],
+    ) -> None:
+        self._executor, self._spec, self._pods, self._inquiries = executor, spec, pods, inquiries
+        self._status: Json = executor.resource.get("status", {})
+
+    async def run(self) -> Json | None:
+        """Returns `status.autoscaling`. An invalid spec leaves all as it is."""
+        spec, stored, now = self._spec, self._status.get("autoscaling"), int(time.time())
+        if not spec:
+            return dict(stored) if stored else None
+        of_servers, of_sets = _of_servers(spec), _of_sets(spec)
+        if not (of_servers or of_sets):
+            return None
+        before = ScalingState.parse(stored or {"time": 0})
+        is_edited = self._status.get("observedGeneration") != self._generation
+        if stored and not is_edited and 0 <= now - before.time < PERIOD_SECONDS:
+            return dict(stored)
+        servers = await self._servers(spec, of_servers, before, now) if of_servers else None
+        sets = self._sets(spec, of_sets, before.sets, now) if of_sets else None
+        return ScalingState.of(time=now, servers=servers, sets=sets).written()
+
+    @property
+    def _generation(self) -> int:
+        return int(self._executor.resource["metadata"]["generation"])
+
+    async def _servers(
+        self, spec: Spec, settings: Autoscaling, state: ScalingState, now: int
+    ) -> ServerScalingState:
+        before = state.servers or ServerScalingState.of(message="")
+        intervals = self._intervals("attention", HTTP_PORT)
+        loads = [server_load(each) if each else None for each in intervals]
+        seconds = self._load_seconds("attention")
+        count, after = scale_servers(
+            settings, spec.replicas, before, loads, seconds, now - state.time, now
+        )
+        if count == spec.replicas:
+            return after
+        if not await self._executor.scale(count):
+            return before
+        self._tell("Servers", spec.replicas, count, after.message)
+        return after
+
+    def _sets(
+        self, spec: Spec, settings: SetScaling, before: SetScalingState | None, now: int
+    ) -> SetScalingState:
+        fewest = max(settings.min, spec.topology.min_sets)
+        if not before:
+            # Turning this on takes no set away at once.
+            count = min(self._status.get("readySets", 0) - spec.topology.spare_sets, settings.max)
+            before = SetScalingState.of(message="", count=max(count, fewest))
+        balance, seconds = self._balance(spec, before.count), self._load_seconds("ffn")
+        after = scale_sets(settings, fewest, before, balance, seconds, now)
+        if after.count != before.count:
+            self._tell("Sets", before.count, after.count, after.message)
+        return after
+
+    def _balance(self, spec: Spec, count: int) -> Balance | str:
+        servers, sets = _ready(self._pods, "attention"), _ready(self._pods, "ffn")
+        if not servers:
+            return "no server is ready"
+        revisions = {each.revision for each in (*servers, *sets)}
+        if revisions != set(self._status.get("revisions", {}).values()):
+            return "an update is under way, or no set is ready"
+        if len(sets) != (wanted := spec.topology.sets_for(spec.replicas, count)):
+            return f"{len(sets)} of {wanted} sets are ready"
+        shards, ranks, apis = scraped = (
+            self._intervals("ffn", STATUS_PORT),
+            self._intervals("attention", STATUS_PORT),
+            self._intervals("attention", HTTP_PORT),
+        )
+        load = shard_load([*filter(None, shards)], [*filter(None, ranks)])
+        if not load or not all(map(all, scraped)):
+            return "a pod has no metrics"
+        if load.rows_per_batch and not load.times.points:
+            return "the shards have reported no batch times yet"
+        return Balance(
+            spec, len(servers), len(sets), load, seconds_per_token([*filter(None, apis)])
+        )
+
+    def _intervals(self, role: Role, port: int) -> list[Interval | None]:
+        return [_interval(self._inquiries[port].get(p.uid)) for p in _reporters(self._pods, role)]
+
+    def _load_seconds(self, role: Role) -> float:
+        times = [max(p.load_seconds or 0 for p in each.pods) for each in _ready(self._pods, role)]
+        return min(statistics.median_low(times or [0]), _LONGEST_LOAD_SECONDS)
+
+    def _tell(self, what: str, before: int, after: int, why: str) -> None:
+        reason = f"{what}Scaled{'Up' if after > before else 'Down'}"
+        self._executor.emit(reason, f"{what} from {before} to {after}: {why}")
+
+
+def _interval(inquiry: Inquiry[Reading] | None) -> Interval | None:
+    if not (inquiry and inquiry.earlier and inquiry.answer):
+        return None
+    is_fresh = time.monotonic() - inquiry.answer.at < _STALE_SECONDS
+    return (inquiry.earlier, inquiry.answer) if is_fresh else None
+
+
+def _of_servers(spec: Spec) -> Autoscaling | None:
+    return spec.autoscaling if spec.autoscaling and spec.autoscaling.provider == "builtin" else None
+
+
+def _of_sets(spec: Spec) -> SetScaling | None:
+    return spec.autoscaling.sets if spec.autoscaling and not spec.has_own_sets else None
+
+
+def _ready(pods: Sequence[Pod], role: Role) -> list[Group]:
+    return [group for group in groups_of(pods, role) if group.ready]

@@ -1,0 +1,5 @@
+"""Judges a deployment's load from its pods' metrics, and decides on its servers and sets.
+
+It is pure: the clock is passed in, and what it remembers goes into the resource's status.
+`readings` parses one scrape, `load` turns two into rates, and `servers` and `sets` decide.
+"""
