@@ -1332,7 +1332,7 @@ spec:
             - fieldPath: .connector.microbatches
               message: must be 1 except with mailbox on nvidia
               rule: '!(has(self.connector.name) ? self.connector.name in [''tcp'', ''gloo'', ''nccl'',
-                ''hccl'', ''none''] : ((has(self.topology.colocate) && self.topology.colocate) ? self.accelerator
+                ''hccl''] : ((has(self.topology.colocate) && self.topology.colocate) ? self.accelerator
                 in [''ascend''] : self.accelerator in [''ascend'', ''cpu''])) || (self.connector.microbatches
                 == 1)'
             - fieldPath: .connector.microbatches
@@ -1344,8 +1344,7 @@ spec:
             - fieldPath: .connector.vllmVersion
               message: is only for upstream connectors
               rule: '!(has(self.connector.name) ? self.connector.name in [''tcp'', ''gloo'', ''nccl'',
-                ''hccl'', ''mailbox'', ''none''] : self.accelerator in [''nvidia'', ''ascend'', ''cpu''])
-                || (!has(self.connector.vllmVersion))'
+                ''hccl'', ''mailbox''] : self.accelerator in [''nvidia'', ''ascend'', ''cpu'']) || (!has(self.connector.vllmVersion))'
             - fieldPath: .engine.image
               message: with an upstream connector, name an image that has vllm-project/afd-plugin
               rule: '!(has(self.connector.name) ? self.connector.name in [''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector'',
@@ -1463,61 +1462,66 @@ spec:
             - fieldPath: .accelerator
               message: with topology.colocate, a shard maps attention's memory, which needs nvidia or
                 cpu
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (self.accelerator in
-                [''nvidia'', ''cpu''])'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (self.accelerator in [''nvidia'', ''cpu''])'
             - fieldPath: .connector.name
               message: with topology.colocate, the AFD runtime starts the roles, and upstream images lack
                 it; use mailbox
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.connector.name)
-                || !(self.connector.name in [''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector'', ''CAMP2pAFDConnector'',
-                ''CAMAsyncAFDConnector'']))'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (!has(self.connector.name) || !(self.connector.name
+                in [''P2pNcclAFDConnector'', ''DeepEPM2NAFDConnector'', ''CAMP2pAFDConnector'', ''CAMAsyncAFDConnector'']))'
             - fieldPath: .topology.serversPerSet
               message: with topology.colocate, each server has one set of its own; remove it
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.topology.serversPerSet))'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (!has(self.topology.serversPerSet))'
             - fieldPath: .topology.minSets
               message: with topology.colocate, each server has one set of its own; remove it
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (self.topology.minSets
-                == 0)'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (self.topology.minSets == 0)'
             - fieldPath: .topology.spareSets
               message: with topology.colocate, each server has one set of its own; remove it
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (self.topology.spareSets
-                == 0)'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (self.topology.spareSets == 0)'
             - fieldPath: .topology.attention.pods
               message: with topology.colocate, a server and its set are one pod; use 1
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (self.topology.attention.pods
-                == 1)'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (self.topology.attention.pods == 1)'
             - fieldPath: .attention.image
               message: with topology.colocate, both roles run in one container; move it to engine.image
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.attention)
-                || !has(self.attention.image))'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (!has(self.attention) || !has(self.attention.image))'
             - fieldPath: .attention.resources
               message: with topology.colocate, both roles run in one container; move it to engine.resources
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.attention)
-                || !has(self.attention.resources))'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (!has(self.attention) || !has(self.attention.resources))'
             - fieldPath: .attention.device
               message: with topology.colocate, both roles run in one container; move it to engine.device
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.attention)
-                || !has(self.attention.device))'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (!has(self.attention) || !has(self.attention.device))'
             - fieldPath: .attention.podTemplate
               message: with topology.colocate, both roles run in one container; move it to engine.podTemplate
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.attention)
-                || !has(self.attention.podTemplate))'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (!has(self.attention) || !has(self.attention.podTemplate))'
             - fieldPath: .topology.ffn.pods
               message: with topology.colocate, a server and its set are one pod; use 1
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (self.topology.ffn.pods
-                == 1)'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (self.topology.ffn.pods == 1)'
             - fieldPath: .ffn.image
               message: with topology.colocate, both roles run in one container; move it to engine.image
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.ffn) || !has(self.ffn.image))'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (!has(self.ffn) || !has(self.ffn.image))'
             - fieldPath: .ffn.resources
               message: with topology.colocate, both roles run in one container; move it to engine.resources
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.ffn) || !has(self.ffn.resources))'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (!has(self.ffn) || !has(self.ffn.resources))'
             - fieldPath: .ffn.device
               message: with topology.colocate, both roles run in one container; move it to engine.device
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.ffn) || !has(self.ffn.device))'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (!has(self.ffn) || !has(self.ffn.device))'
             - fieldPath: .ffn.podTemplate
               message: with topology.colocate, both roles run in one container; move it to engine.podTemplate
-              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (!has(self.ffn) || !has(self.ffn.podTemplate))'
+              rule: '!(has(self.topology.colocate) && self.topology.colocate) || (has(self.connector.name)
+                && self.connector.name == ''none'') || (!has(self.ffn) || !has(self.ffn.podTemplate))'
             - fieldPath: .model.volume
               message: 'prefetch needs a volume to fill, such as {persistentVolumeClaim: {claimName: hub-cache}}'
               rule: '!has(self.model.prefetch) || !self.model.prefetch || has(self.model.volume)'
@@ -1618,6 +1622,12 @@ spec:
                       capacity:
                         description: The requests that one server has been seen to run at once.
                         type: number
+                      isCapacityProven:
+                        description: Whether a queue has shown that a server can run no more than that.
+                        type: boolean
+                      refusal:
+                        description: Why the last change of `replicas` could not be made.
+                        type: string
                       recommendations:
                         description: When each number of servers was last called for, within the stabilization
                           windows.

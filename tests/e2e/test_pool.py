@@ -2,6 +2,7 @@
 
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import tokenizers
@@ -189,3 +190,19 @@ def test_rolling_both_sides_between_split_and_unsplit_loses_no_request(pool, exp
         settle(decode)
         assert len(decode.pods("ffn")) == 1
         wait_until_paired(decode)
+
+
+def test_a_deleted_decode_pod_finishes_a_request_that_waits_for_its_prefill(
+    cluster, pool, expected
+):
+    """This ends the decode server, so it comes last."""
+    prefill, decode = pool
+    [slow], (prompt, tokens, _) = prefill.pods("attention"), expected[2]
+    wait_until_paired(decode)
+    # Its API then takes the request, and never answers.
+    cluster.send_signal(slow, signal.SIGSTOP, prefill.namespace, matching="EngineCore")
+    with ThreadPoolExecutor() as threads:
+        request = threads.submit(stream, decode.url, prompt, len(tokens), headers=AUTHORIZED)
+        assert not wait([request], timeout=2).done
+        decode.kubectl("delete", "pod", *decode.pods("attention"), "--wait=false")
+        assert request.result(60)[1] == tokens

@@ -57,10 +57,22 @@ def test_none_is_stock_vllm_with_expert_parallelism():
     assert alone["command"] == ["vllm", "serve"] and "--enable-expert-parallel" not in alone["args"]
 
 
+def test_what_none_ignores_is_not_refused_and_restarts_nothing():
+    def revision(connector=NONE, topology=None, **spec):
+        topology = {"attention": {"dataParallel": 2, "pods": 2}, **(topology or {})}
+        [made] = rendered("ControllerRevision", connector=connector, topology=topology, **spec)
+        return made["metadata"]["name"]
+
+    topology = {"colocate": True, "ffn": {"expertParallel": 4}}
+    ffn = {"args": ["--dtype=half"]}
+    assert revision() == revision(NONE | {"microbatches": 2}, topology, ffn=ffn)
+
+
 def test_the_operator_and_the_runtime_agree_on_names():
     from afd_runtime.config import CPU_KERNELS_KEY
-    from afd_runtime.pairing.decode import SERVERS_VARIABLE
+    from afd_runtime.pairing.decode import SERVERS_VARIABLE, STOPPING_VARIABLE
 
+    assert pool.STOPPING_VARIABLE == STOPPING_VARIABLE
     assert (command.CPU_KERNELS_KEY, pool.PREFILL_VARIABLE) == (CPU_KERNELS_KEY, SERVERS_VARIABLE)
     for phase, name in pool.MIDDLEWARE.items():
         module, _, member = name.rpartition(".")
@@ -142,6 +154,13 @@ def test_an_unsplit_server_replaces_a_split_one_only_once_it_is_ready(deployment
     deployment.set_status(deployment.expect(2, 1))
     deployment.expect(1, 1, without=[new])
     deployment.condition("Ready", "AsDeclared")
+
+
+def test_split_servers_keep_their_scaled_sets_until_unsplit_ones_replace_them(deployment):
+    deployment.serve(3, 3, replicas=3, autoscaling={"maxReplicas": 3, "sets": {"min": 3, "max": 3}})
+    deployment.edit(connector=NONE | {"microbatches": 2})
+    deployment.condition("Ready", "Updating")
+    deployment.expect(4, 3)
 
 
 def test_chosen_metadata_reaches_new_pods_and_restarts_none(deployment):

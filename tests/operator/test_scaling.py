@@ -80,6 +80,36 @@ def test_an_empty_queue_does_not_send_a_busy_deployment_to_its_minimum():
     assert replicas == 5
 
 
+def by_queue(loads_at, replicas, periods=300):
+    settings = Autoscaling.parse({"provider": "builtin", "maxReplicas": 100})
+    state, counts = ServerScalingState.of(message=""), set()
+    for period in range(periods):
+        loads = loads_at(period, replicas)
+        replicas, state = scale_servers(settings, replicas, state, loads, 600, 10, 10 * period)
+        counts.add(replicas)
+    return counts
+
+
+def test_an_overload_with_most_servers_unready_removes_none():
+    assert by_queue(lambda *_: [ServerLoad(64, 2000, 1, 1)] * 2, 20) == {20}
+
+
+def test_a_rising_load_that_never_queues_gains_no_server():
+    assert by_queue(lambda period, n: [ServerLoad(period / n, 0, 0.1, 1)] * n, 1) == {1}
+
+
+def test_a_set_with_no_node_is_withdrawn_once_it_would_not_be_added():
+    def count_after(seen):
+        state = SetScalingState.of(message="", count=2)
+        for now in range(10, 400, 10):
+            state = scale_sets(
+                seen.spec.autoscaling.sets, 1, state, seen, 0, now, one_lacks_room=True
+            )
+        return state.count
+
+    assert (count_after(balance(STEEP, 0.9)), count_after(balance(STEEP, 0))) == (2, 1)
+
+
 def test_the_behavior_of_an_hpa_is_obeyed():
     one = {"type": "Pods", "value": 1, "periodSeconds": 30}
     half = {"type": "Percent", "value": 50, "periodSeconds": 30}

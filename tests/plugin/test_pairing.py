@@ -70,7 +70,9 @@ class Server:
 
 
 @pytest.fixture
-async def pool(monkeypatch):
+async def pool(monkeypatch, tmp_path):
+    (tmp_path / "stopping").touch()
+    monkeypatch.setenv(decoding.STOPPING_VARIABLE, str(tmp_path / "stopping"))
     async with contextlib.AsyncExitStack() as stack:
         prefills, port = [], 0
         for host in (*MEMBERS, STRANGER):
@@ -174,9 +176,22 @@ async def test_decode_does_it_all_if_a_prefill_fails_and_then_leaves_that_server
     assert await pool.ask(KEY | header) == MEMBERS[1]
 
 
-async def test_a_bad_request_bars_no_server(pool):
+async def test_a_stopping_server_hands_waiting_requests_to_its_own_engine(pool, tmp_path):
+    for each in pool.prefills:
+        each.holds = True
+    held = asyncio.create_task(pool.ask(prompt="slow"))
+    while not any(each.bodies for each in pool.prefills):
+        await asyncio.sleep(0.01)
+    (tmp_path / "stopping").touch()
+    assert await asyncio.wait_for(held, 10) is None
+    assert pool.decode.bodies[-1] == {"prompt": "slow"}
+    assert await pool.ask() is None
+
+
+@pytest.mark.parametrize("status", [400, 422])
+async def test_a_bad_request_bars_no_server(pool, status):
     header = KEY | {decoding.SCHEDULER_HEADER: f"{MEMBERS[0]}:{pool.port}"}
-    pool.prefills[0].status = 400
+    pool.prefills[0].status = status
     assert await pool.ask(header) is None
     pool.prefills[0].status = 200
     assert await pool.ask(header) == MEMBERS[0]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from pydantic.alias_generators import to_camel
 
 from afd_operator.api.accelerators import ACCELERATORS
-from afd_operator.api.connectors import UPSTREAM
+from afd_operator.api.connectors import UNSPLIT, UPSTREAM
 from afd_operator.api.names import ROLES, Role
 from afd_operator.api.schema import Problem, Rule, either
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from afd_operator.api.spec import Spec
 
 COLOCATED = "(has(self.topology.colocate) && self.topology.colocate)"
+_UNSPLIT = f"(has(self.connector.name) && self.connector.name == '{UNSPLIT}')"
 
 # The settings of a pod or its container, of which the two roles have only one.
 _SHARED_SETTINGS = ("image", "resources", "device", "pod_template")
@@ -58,10 +59,15 @@ def _rule(field: str, holds: str, advice: str, wrong: Callable[["Spec"], object]
     """`wrong` returns the value at fault, or something false."""
 
     def check(spec: "Spec") -> str | None:
-        value = spec.topology.colocate and wrong(spec)
+        value = spec.colocated and wrong(spec)
         return f"{value} cannot work: with topology.colocate, {advice}" if value else None
 
-    return Rule(field, f"!{COLOCATED} || ({holds})", f"with topology.colocate, {advice}", check)
+    return Rule(
+        field,
+        f"!{COLOCATED} || {_UNSPLIT} || ({holds})",
+        f"with topology.colocate, {advice}",
+        check,
+    )
 
 
 def _in_one_pod(role: Role) -> Rule:
@@ -86,7 +92,7 @@ def _set_for_both(role: Role, setting: str) -> Rule:
 def colocation_problems(spec: "Spec") -> Iterator[Problem]:
     """What CEL cannot see."""
     variable = ACCELERATORS[spec.accelerator].visible_devices_variable
-    for role in ROLES if spec.topology.colocate else ():
+    for role in ROLES if spec.colocated else ():
         if any(each.name == variable for each in getattr(spec, role).env):
             advice = "with topology.colocate, the supervisor sets it for each role; remove it"
             yield Problem(f"{role}.env", f"{variable} cannot be set: {advice}")

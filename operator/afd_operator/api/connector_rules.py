@@ -10,6 +10,7 @@ from afd_operator.api.colocation_rules import COLOCATED
 from afd_operator.api.connectors import (
     CONNECTORS,
     RELEASES,
+    UNSPLIT,
     UPSTREAM,
     Release,
     Upstream,
@@ -27,7 +28,7 @@ BATCH_FLAG = "--max-num-batched-tokens"
 _SERVER, _SET = "self.topology.attention", "self.topology.ffn"
 _SERVER_RANKS = f"({_SERVER}.dataParallel * {_SERVER}.tensorParallel)"
 _SET_RANKS = f"({_SET}.expertParallel * {_SET}.tensorParallel)"
-_OURS = [name for name in CONNECTORS if name not in UPSTREAM]
+_OURS = [name for name in CONNECTORS if name not in (*UPSTREAM, UNSPLIT)]
 
 
 def connector_rules() -> Iterator[Rule]:

@@ -177,6 +177,16 @@ class Spec(Schema):
     def vllm_version(self) -> VllmVersion | None:
         return (self.connector.vllm_version or self.upstream.versions[0]) if self.upstream else None
 
+    def without_ignored(self) -> "Spec":
+        """What an unsplit model ignores is left out, so that editing it restarts no pod."""
+        if not self.unsplit:
+            return self
+        topology = Topology.of(attention=self.topology.attention)
+        connector = ConnectorSettings.of(name=UNSPLIT)
+        return self.model_copy(
+            update={"topology": topology, "connector": connector, "ffn": EngineSettings()}
+        )
+
     def layers(self, role: Role) -> tuple[EngineSettings, EngineSettings]:
         """A role's settings, the weaker first."""
         return self.engine, getattr(self, role)

@@ -54,6 +54,10 @@ class ServerScalingState(Schema):
     """By how many that grows in an hour, smoothed."""
     capacity: float | None = None
     """The requests that one server has been seen to run at once."""
+    is_capacity_proven: bool | None = None
+    """Whether a queue has shown that a server can run no more than that."""
+    refusal: str | None = None
+    """Why the last change of `replicas` could not be made."""
     recommendations: list[Moment] = []
     """When each number of servers was last called for, within the stabilization windows."""
     changes: list[Moment] = []

@@ -40,7 +40,10 @@ METRICS = {
 def pods_to_scrape(spec: Spec | None, pods: Sequence[Pod], port: int) -> list[Pod]:
     if not spec or not (_of_sets(spec) or (_of_servers(spec) and port == HTTP_PORT)):
         return []
-    return _reporters(pods, "attention") + _reporters(pods, "ffn") * (port == STATUS_PORT)
+    servers = _reporters(pods, "attention")
+    if port == HTTP_PORT:
+        return servers
+    return [pod for pod in servers if not pod.linkless] + _reporters(pods, "ffn")
 
 
 def _reporters(pods: Sequence[Pod], role: Role) -> list[Pod]:
@@ -75,6 +78,8 @@ class Autoscaler:
         before = ScalingState.parse(stored or {"time": 0})
         is_edited = self._status.get("observedGeneration") != self._generation
         if stored and not is_edited and 0 <= now - before.time < PERIOD_SECONDS:
+            if before.servers and before.servers.refusal:
+                self._executor.note_failure("PatchRefused", before.servers.refusal)
             return dict(stored)
         servers = await self._servers(spec, of_servers, before, now) if of_servers else None
         sets = self._sets(spec, of_sets, before.sets, now) if of_sets else None
@@ -97,7 +102,8 @@ class Autoscaler:
         if count == spec.replicas:
             return after
         if not await self._executor.scale(count):
-            return before
+            refusal = self._executor.obstacles[-1].message
+            return after.model_copy(update={"refusal": refusal, "changes": before.changes})
         self._tell("Servers", spec.replicas, count, after.message)
         return after
 
@@ -110,19 +116,24 @@ class Autoscaler:
             count = min(self._status.get("readySets", 0) - spec.topology.spare_sets, settings.max)
             before = SetScalingState.of(message="", count=max(count, fewest))
         balance, seconds = self._balance(spec, before.count), self._load_seconds("ffn")
-        after = scale_sets(settings, fewest, before, balance, seconds, now)
+        after = scale_sets(
+            settings, fewest, before, balance, seconds, now, one_lacks_room=self._a_set_lacks_room
+        )
         if after.count != before.count:
             self._tell("Sets", before.count, after.count, after.message)
         return after
 
     def _balance(self, spec: Spec, count: int) -> Balance | str:
         servers, sets = _ready(self._pods, "attention"), _ready(self._pods, "ffn")
+        if spec.unsplit:
+            return "the model is not split"
         if not servers:
             return "no server is ready"
         revisions = {each.revision for each in (*servers, *sets)}
         if revisions != set(self._status.get("revisions", {}).values()):
             return "an update is under way, or no set is ready"
-        if len(sets) != (wanted := spec.topology.sets_for(spec.replicas, count)):
+        wanted = spec.topology.sets_for(spec.replicas, count)
+        if len(sets) != wanted and not self._a_set_lacks_room:
             return f"{len(sets)} of {wanted} sets are ready"
         shards, ranks, apis = scraped = (
             self._intervals("ffn", STATUS_PORT),
@@ -137,6 +148,10 @@ class Autoscaler:
         return Balance(
             spec, len(servers), len(sets), load, seconds_per_token([*filter(None, apis)])
         )
+
+    @property
+    def _a_set_lacks_room(self) -> bool:
+        return any(p.role == "ffn" and p.waits_for_room and p.stops_at is None for p in self._pods)
 
     def _intervals(self, role: Role, port: int) -> list[Interval | None]:
         return [_interval(self._inquiries[port].get(p.uid)) for p in _reporters(self._pods, role)]
@@ -162,7 +177,8 @@ def _of_servers(spec: Spec) -> Autoscaling | None:
 
 
 def _of_sets(spec: Spec) -> SetScaling | None:
-    return spec.autoscaling.sets if spec.autoscaling and not spec.has_own_sets else None
+    """Also if unsplit: during that update, the old servers still need the sets that they had."""
+    return spec.autoscaling.sets if spec.autoscaling else None
 
 
 def _ready(pods: Sequence[Pod], role: Role) -> list[Group]:

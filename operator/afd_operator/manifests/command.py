@@ -74,6 +74,7 @@ def engine_command(spec: Spec, defaults: Defaults, place: Place) -> Command:
     addresses = accelerator.address_variables + ((pool.SIDE_CHANNEL_VARIABLE,) if for_pool else ())
     if place.prefill_host and place.serves_http:
         env[pool.PREFILL_VARIABLE] = f"{place.prefill_host}:{names.HTTP_PORT}"
+        env[pool.STOPPING_VARIABLE] = pool.STOPPING_FILE
 
     ours = [spec.model.name, *required, *for_pool]
     for option in optional:

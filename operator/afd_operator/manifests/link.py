@@ -14,7 +14,7 @@ from afd_operator.manifests.metadata import digest
 
 def link_of(resource: AFDDeployment) -> str:
     """A hash of all that may decide whether an attention server and an FFN set fit each other."""
-    spec = resource.spec
+    spec = resource.spec.without_ignored()
     flags = [
         [role, flag, value]
         for role in ROLES
@@ -54,7 +54,7 @@ def without(fields: Json, *keys: str) -> Json:
 
 
 def _hash(resource: AFDDeployment, flags: list[list[str]]) -> str:
-    spec = resource.spec
+    spec = resource.spec.without_ignored()
     return digest(
         [
             resource.metadata.uid,

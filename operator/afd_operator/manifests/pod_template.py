@@ -16,7 +16,7 @@ from afd_operator.manifests.defaults import Defaults
 from afd_operator.manifests.devices import device_settings
 from afd_operator.manifests.gang import gang_settings
 from afd_operator.manifests.place import Place
-from afd_operator.manifests.pool import pool_labels
+from afd_operator.manifests.pool import announce_stop, pool_labels
 from afd_operator.manifests.rdma import with_rdma
 from afd_operator.manifests.secret import LINK_SECRET_KEY, link_secret_name
 from afd_operator.manifests.service import ffn_service_name, peer_service_name, prefill_service_name
@@ -248,4 +248,6 @@ def _pre_stop(spec: Spec, command: Command, place: Place) -> Json:
     if not spec.has_links and waits_for_first:
         # With restartPolicy Never the kubelet ignores a failed probe's own grace period.
         return {"lifecycle": {"preStop": health.watch_engines(seconds)}}
+    if place.prefill_host and place.serves_http:
+        return {"lifecycle": {"preStop": announce_stop(seconds)}}
     return {"lifecycle": {"preStop": {"sleep": {"seconds": seconds}}}} if seconds else {}

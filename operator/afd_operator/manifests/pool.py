@@ -12,6 +12,8 @@ from afd_operator.manifests.place import Place
 # vLLM tells a decode server to fetch the KV cache from this address, which is localhost if unset.
 SIDE_CHANNEL_VARIABLE = "VLLM_NIXL_SIDE_CHANNEL_HOST"
 PREFILL_VARIABLE = "AFD_PREFILL_SERVERS"
+STOPPING_VARIABLE, STOPPING_FILE = "AFD_STOPPING_FILE", "/dev/shm/afd-stopping"
+_ANNOUNCE_STOP = "import sys, time; open(sys.argv[1], 'w').close(); time.sleep(int(sys.argv[2]))"
 MIDDLEWARE = {
     "prefill": "afd_runtime.pairing.prefill.Prefill",
     "decode": "afd_runtime.pairing.decode.Decode",
@@ -21,6 +23,13 @@ _KV_ROLES = {"prefill": "kv_producer", "decode": "kv_consumer"}
 
 def pool_labels(settings: Disaggregation) -> dict[str, str]:
     return {names.POOL_LABEL: settings.pool, names.PHASE_LABEL: settings.phase}
+
+
+def announce_stop(seconds: int) -> Json:
+    """A decode server's preStop handler. Requests that wait for a prefill then go to its engine."""
+    return {
+        "exec": {"command": ["python3", "-S", "-c", _ANNOUNCE_STOP, STOPPING_FILE, str(seconds)]}
+    }
 
 
 def pool_arguments(spec: Spec, place: Place, user_args: list[str]) -> tuple[list[str], list[str]]:

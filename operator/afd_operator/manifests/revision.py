@@ -19,7 +19,7 @@ from afd_operator.manifests.pod_template import pod_templates
 
 def revision_name(resource: AFDDeployment, role: Role, link: str | None = None) -> str:
     """Changing what this hash covers restarts every pod of every user."""
-    spec = resource.spec
+    spec = resource.spec.without_ignored()
     role = "attention" if spec.has_own_sets else role
     written = [link or link_of(resource), *(layer.written() for layer in spec.layers(role))]
     if role == "attention":

@@ -37,15 +37,20 @@ def scale_servers(
         # As with an HPA, this is how a deployment is parked.
         return 0, ServerScalingState.of(message="holding still: replicas is 0")
     known = [each for each in loads if each]
-    capacity, level, trend = before.capacity, None, None
+    capacity, is_proven, level, trend = before.capacity, before.is_capacity_proven, None, None
     if known:
-        capacity = _capacity(settings, capacity, known)
+        capacity, is_proven = _capacity(settings, before, known)
         need, figures = _need(settings, capacity, known)
         # A queue grows for as long as new servers load, and must not be answered again and again.
-        need = min(need, max(2 * len(loads), len(loads) + 4))
+        most = max(2 * len(loads), len(loads) + 4, replicas)
+        has_queue = sum(each.waiting for each in known) > settings.wanted_average * len(known)
+        if settings.metric == "queueLength" and not (is_proven or has_queue):
+            # For all that is known, the servers could run many more requests.
+            most = replicas
+        need = min(need, most)
         level, trend = _smoothed(before, need, elapsed, max(load_seconds, _SHORTEST_LOAD_SECONDS))
         ahead = level + max(trend, 0) * load_seconds / _HOUR
-        wanted = math.ceil(ahead / (1 + _UP_TOLERANCE))
+        wanted = min(math.ceil(ahead / (1 + _UP_TOLERANCE)), most)
         if wanted < replicas:
             wanted = min(math.ceil(ahead * (1 + _DOWN_MARGIN)), replicas)
         message = f"{figures}; that needs {level:.1f} servers"
@@ -67,17 +72,21 @@ def scale_servers(
         level=level,
         trend=trend,
         capacity=capacity,
+        is_capacity_proven=is_proven,
         recommendations=recommendations,
         changes=changes,
     )
 
 
-def _capacity(settings: Autoscaling, before: float | None, loads: Sequence[ServerLoad]) -> float:
+def _capacity(
+    settings: Autoscaling, before: ServerScalingState, loads: Sequence[ServerLoad]
+) -> tuple[float, bool]:
     """A server with a long queue runs all that it can. Any other only shows a lower bound."""
     full = [each.running for each in loads if each.waiting > settings.wanted_average]
-    if full and settings.metric == "queueLength":
-        return max(full)
-    return max(before or 0.0, *(each.running for each in loads))
+    if any(full) and settings.metric == "queueLength":
+        return max(full), True
+    known, seen = before.capacity or 0.0, max(each.running for each in loads)
+    return max(known, seen), bool(before.is_capacity_proven) and seen <= known
 
 
 def _need(settings: Autoscaling, capacity: float, loads: Sequence[ServerLoad]) -> tuple[float, str]:

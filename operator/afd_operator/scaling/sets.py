@@ -125,6 +125,8 @@ def scale_sets(
     balance: Balance | str,
     load_seconds: float,
     now: int,
+    *,
+    one_lacks_room: bool = False,
 ) -> SetScalingState:
     """`balance` is the reason why the load cannot be judged, if it cannot."""
     count = before.count
@@ -134,6 +136,9 @@ def scale_sets(
         return SetScalingState.of(message=f"holding still: {balance}", count=count)
     change = 1 if balance.another_set_pays else -1 if balance.a_set_is_spare else 0
     message = balance.told(balance.sets + (change or 1))
+    if one_lacks_room:
+        # It is asked for as long as it would pay, and no further one is.
+        change, message = 0 if change > 0 else -1, balance.told(balance.sets + 1)
     if not change or not fewest <= count + change <= settings.max:
         return SetScalingState.of(message=message, count=count)
 

@@ -3,6 +3,8 @@
 import asyncio
 import os
 from http import HTTPStatus
+from pathlib import Path
+from typing import Any
 
 import aiohttp
 from prometheus_client import Counter
@@ -14,14 +16,18 @@ from afd_runtime.pairing.pool import PrefillPool
 
 SERVERS_VARIABLE = "AFD_PREFILL_SERVERS"
 TIMEOUT_VARIABLE = "AFD_PREFILL_TIMEOUT_SECONDS"
+STOPPING_VARIABLE = "AFD_STOPPING_FILE"
 SCHEDULER_HEADER = "x-prefiller-host-port"
-OUTCOMES = ("paired", "unpairable", "no_server", "failed", "abandoned")
+OUTCOMES = ("paired", "unpairable", "no_server", "failed", "abandoned", "stopping")
 # vLLM's /metrics serves the default registry.
 PREFILLS = Counter("afd_prefills", "Requests, by what came of their remote prefill.", ["outcome"])
 
 _PATHS = ("/v1/completions", "/v1/chat/completions")
 _FORWARDED_HEADERS = ("authorization", "x-request-id", "traceparent", "tracestate")
 _CONNECT_SECONDS = 2
+_LOOK_SECONDS = 0.25
+# As a rule the request is at fault for these, and one caller must not bar a server for all.
+_CALLERS_FAULTS = (400, 404, 413, 422, 501)
 _ONE_TOKEN = {"max_tokens": 1, "min_tokens": 0, "stream": False, "stream_options": None}
 
 
@@ -47,14 +53,16 @@ class Decode:
         self._pool = PrefillPool(os.environ.get(SERVERS_VARIABLE))
         seconds = float(os.environ.get(TIMEOUT_VARIABLE, "120"))
         self._timeout = aiohttp.ClientTimeout(seconds, sock_connect=_CONNECT_SECONDS)
-        self._following: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+        self._stopping = asyncio.Event()
         self._last_complaint = ""
         for outcome in OUTCOMES:
             PREFILLS.labels(outcome)
 
     async def __call__(self, scope: Json, receive: Receive, send: Send) -> None:
         # The first call announces the server's start, so the pool is known before any request.
-        self._following = self._following or asyncio.create_task(self._pool.follow())
+        if not self._tasks:
+            self._tasks += map(asyncio.create_task, (self._pool.follow(), self._watch_for_stop()))
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
 
@@ -69,23 +77,44 @@ class Decode:
 
         return await self._app(scope, editing(receive, edit), send)
 
+    async def _watch_for_stop(self) -> None:
+        """The pod's preStop hook creates a file, a few seconds before vLLM gets SIGTERM.
+
+        vLLM then finishes only the requests that its engine has, so none may still wait here.
+        """
+        if name := os.environ.get(STOPPING_VARIABLE):
+            # A container that was restarted finds the file of its last life.
+            Path(name).unlink(missing_ok=True)
+            while not Path(name).exists():
+                await asyncio.sleep(_LOOK_SECONDS)
+            self._stopping.set()
+
     async def _pair(self, scope: Json, body: Json, receive: Receive) -> tuple[str, Json | None]:
         if not can_be_paired(body):
             return "unpairable", None
+        if self._stopping.is_set():
+            return "stopping", None
         if not (member := self._pool.choose(header(scope, SCHEDULER_HEADER))):
             return "no_server", None
         asking = asyncio.create_task(self._prefill(member, scope, body))
         # The body has been read, so the only message that can follow is that the caller has left.
         leaving = asyncio.ensure_future(receive())
+        ends: list[asyncio.Future[Any]] = [
+            asking,
+            leaving,
+            asyncio.create_task(self._stopping.wait()),
+        ]
         try:
             with self._pool.asking(member):
-                done, _ = await asyncio.wait([asking, leaving], return_when=asyncio.FIRST_COMPLETED)
+                done, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
         finally:
             # A closed connection makes the prefill server abort the request.
-            asking.cancel()
-            leaving.cancel()
+            for each in ends:
+                each.cancel()
         if leaving in done:
             return "abandoned", None
+        if asking not in done:
+            return "stopping", None
         return "paired" if asking.result() else "failed", asking.result()
 
     async def _prefill(self, member: str, scope: Json, body: Json) -> Json | None:
@@ -105,8 +134,7 @@ class Decode:
             ) as response:
                 if response.status == HTTPStatus.OK:
                     return _usable_params(await response.json())
-                if response.status in (HTTPStatus.BAD_REQUEST, HTTPStatus.NOT_FOUND):
-                    # As a rule the request is at fault, and one caller must not bar a server.
+                if response.status in _CALLERS_FAULTS:
                     self._complain(member, f"HTTP {response.status}")
                     return None
                 cause = f"HTTP {response.status}: {(await response.text())[:200]}"

@@ -5,7 +5,7 @@ from http import HTTPStatus
 from afd_runtime.pairing.bodies import KV_PARAMS, App, Json, Receive, Send, editing, header
 from afd_runtime.pairing.identity import IDENTITY_HEADER, identity_of
 
-_MISMATCH = b"the prefill server has another model, revision, tokenizer or chat template"
+_MISMATCH = b"its model, tokenizer, chat template, or flags for tools, LoRA or images differ"
 
 
 class Prefill:
