@@ -267,9 +267,12 @@ class Deployment:
 
 
 def add_node(api, name, gpus=0, labels=None):
-    """One that the real scheduler uses. With no heartbeat it lasts under a minute."""
+    """One that the real scheduler uses. With only one heartbeat it lasts under a minute."""
     room = {"cpu": "64", "memory": "64Gi", "pods": "110", "nvidia.com/gpu": str(gpus)}
-    ready = [{"type": "Ready", "status": "True"}]
+    # The node controller remembers a deleted node by its name. Without a new heartbeat it takes
+    # this one for an earlier test's, silent ever since, and marks it and its pods as not ready.
+    now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+    ready = [{"type": "Ready", "status": "True", "lastHeartbeatTime": now}]
     status = {"capacity": room, "allocatable": room, "conditions": ready}
     node = {"metadata": {"name": name, "labels": labels}, "status": status}
     api.call("POST", kinds.NODE.path(None), node)
