@@ -151,7 +151,7 @@ def test_an_unsplit_server_replaces_a_split_one_only_once_it_is_ready(deployment
     until("the FFN's Service to go", lambda: len(deployment.owned("services")) == 1)
 
     deployment.edit(connector=None)
-    deployment.set_status(deployment.expect(2, 1))
+    deployment.set_status(deployment.expect(2, 1).keys() - {new})
     deployment.expect(1, 1, without=[new])
     deployment.condition("Ready", "AsDeclared")
 
