@@ -39,9 +39,15 @@ def _added_microseconds(variant, rows, counts):
         layer = shard.call("layer_microseconds")
         results = {"layer us": layer}
         for count in counts:
-            trips = []
-            for _ in range(ROUNDS):
-                running = [caller.begin("microseconds") for caller in callers[:count]]
-                trips.append(statistics.mean(caller.result() for caller in running))
-            results[f"added us, {count}"] = statistics.median(trips) - layer
+            results[f"added us, {count}"] = _trip_microseconds(callers[:count]) - layer
+        # The others have just called, so the shard polls them for another half second.
+        results["added us, 1 among idle ranks"] = _trip_microseconds(callers[:1], 3) - layer
     return results
+
+
+def _trip_microseconds(callers, rounds=ROUNDS):
+    trips = []
+    for _ in range(rounds):
+        running = [caller.begin("microseconds") for caller in callers]
+        trips.append(statistics.mean(caller.result() for caller in running))
+    return statistics.median(trips)

@@ -4,6 +4,7 @@ On a CPU, `nixlDevice` moves host memory. Between processes of one machine UCX d
 other end's help, as it does over RDMA, and over TCP it cannot.
 """
 
+import itertools
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from nixl_cu13 import _bindings
 from afd_runtime.config import ConfigError
 from afd_runtime.connectors.mailbox import format, memory
 from afd_runtime.connectors.mailbox.nixl import backend
-from afd_runtime.connectors.mailbox.paths import nixl_device
+from afd_runtime.connectors.mailbox.paths import nixl_device, staged
 from afd_runtime.connectors.mailbox.paths.table import PATHS
 from afd_runtime.link.client import routes
 from afd_runtime.status import Health, serve_status
@@ -195,6 +196,27 @@ def test_a_batchs_answers_are_all_posted_before_any_is_waited_for(own, afd, monk
     finish = True
     with ThreadPoolExecutor(len(checks)) as pool:
         list(pool.map(lambda check: check(), checks))
+
+
+def test_an_answer_does_not_wait_for_polls_of_idle_links(own, monkeypatch):
+    events = []
+
+    def recorded(method):
+        return lambda access: events.append((method.__name__, access)) or method(access)
+
+    for method in (staged.StagedAccess.poll, staged.StagedAccess.answered):
+        monkeypatch.setattr(staged.StagedAccess, method.__name__, recorded(method))
+    monkeypatch.setattr("afd_runtime.connectors.mailbox.shard.end.BUSY_POLL_SECONDS", 60)
+    shard = own(ToyShard(HOST))
+    idle, busy = (own(ToyClient(HOST, shard.host, seed)).linked() for seed in range(2))
+    idle.step()
+    events.clear()
+    busy.step()
+    seen = list(events)
+    assert len({access for _, access in seen}) == 2
+    after_answers = [pair for pair in itertools.pairwise(seen) if pair[0][0] == "answered"]
+    assert after_answers
+    assert all(following == ("poll", access) for (_, access), following in after_answers)
 
 
 def test_the_status_port_lists_each_links_path(own, other_pod):

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from cuda.bindings import driver
 
+MAX_WAITS = 255
+"""The most operations that the driver takes in one batch."""
+
 
 def _call(function: Any, *arguments: object) -> Any:
     status, *results = function(*arguments)
@@ -44,11 +47,24 @@ def unpin(address: int, device: torch.device) -> None:
     _call(driver.cuMemHostUnregister, address)
 
 
-def wait_for_flag(address: int) -> None:
-    """The stream waits, with no kernel running, so other processes can have the device."""
+def wait_for_flags(addresses: list[int]) -> None:
+    """The stream waits, with no kernel running, so other processes can have the device.
+
+    Waits that are issued together make one node of a CUDA graph, which halves the cost of each.
+    """
     stream = torch.cuda.current_stream().cuda_stream
-    equal = driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ
-    _call(driver.cuStreamWaitValue32, stream, address, 1, int(equal))
+    for start in range(0, len(addresses), MAX_WAITS):
+        waits = [_wait_for_flag(address) for address in addresses[start : start + MAX_WAITS]]
+        _call(driver.cuStreamBatchMemOp, stream, len(waits), waits, 0)
+
+
+@functools.cache
+def _wait_for_flag(address: int) -> Any:
+    wait = driver.CUstreamBatchMemOpParams()
+    wait.operation = driver.CUstreamBatchMemOpType.CU_STREAM_MEM_OP_WAIT_VALUE_32
+    wait.waitValue.address, wait.waitValue.value = address, 1
+    wait.waitValue.flags = int(driver.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_EQ)
+    return wait
 
 
 class DeviceMemory:

@@ -65,8 +65,7 @@ class DeviceCaller:
 
     def receive(self, boxes: range, output: torch.Tensor, routed: bool) -> None:
         geometry, control = self._geometry, self._boxes.control.address
-        for box in boxes:
-            cuda.wait_for_flag(control + format.control_offset(box, format.FLAG))
+        cuda.wait_for_flags([control + format.control_offset(box, format.FLAG) for box in boxes])
         attention_kernels.find_answer[(len(boxes),)](
             self._state,
             control,

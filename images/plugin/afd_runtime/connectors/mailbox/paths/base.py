@@ -97,6 +97,8 @@ class Access(abc.ABC):
     """Where it leaves the answer."""
     echo = flag = 0
     """Where the device signals the answer, or 0 if `answered` sends the signals itself."""
+    is_fetching = False
+    """A call's rows are on their way, and need more polls to arrive."""
     is_answering = False
     """An answer is on its way, and needs more polls to arrive."""
 

@@ -103,10 +103,11 @@ class StagedAccess(Access):
             taken = self._values[0]
             count = format.layer_and_rows(taken)[1]
             if count <= geometry.capacity:  # The shard's end refuses a larger call.
+                self.is_fetching = True
                 yield from self._rows.read(
                     (local + self._call_offset, self._call, count * row_bytes)
                 )
-            self._computing = True
+            self._computing, self.is_fetching = True, False
             yield taken
             while self._computing:
                 yield 0

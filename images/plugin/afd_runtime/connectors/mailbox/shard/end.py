@@ -2,6 +2,9 @@
 
 One thread, the shard's loop, polls all boxes and does everything that touches them. Each link also
 has a thread, which runs `serve`: it chooses the path, and then only reads Wake messages.
+
+On a NIXL path even a poll that finds nothing is a transfer, of about 4 microseconds. So wherever a
+client waits for this loop, only the boxes that have work under way are polled.
 """
 
 import contextlib
@@ -9,7 +12,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from afd_runtime.connectors.base import Endpoint, Work
@@ -55,6 +58,7 @@ class MailboxShardEnd:
         self._boxes: list[LinkedBox] = []
         self._polled: list[LinkedBox] = []
         self._sweep_at = 0.0
+        self._last_polled = 0
         self._arrivals: list[Waiting] = []
         self._new_boxes: queue.SimpleQueue[LinkedBox] = queue.SimpleQueue()
         self._wake = threading.Event()
@@ -120,7 +124,8 @@ class MailboxShardEnd:
                 self._sweep(now)
             if self._tasks.pending:
                 self._tasks.advance()
-            self._poll()
+            self._poll(self._polled)
+            self._poll(box for box in self._polled if box.access.is_fetching)
             if self._arrivals or now >= deadline:
                 arrivals, self._arrivals = self._arrivals, []
                 return arrivals
@@ -138,12 +143,18 @@ class MailboxShardEnd:
         while not self._new_boxes.empty():
             self._boxes.append(self._new_boxes.get())
         self._sweep_at = now + SWEEP_SECONDS
-        self._polled = self._boxes = [m for m in self._boxes if not m.client.gone]
-        self._poll()
+        self._boxes = [box for box in self._boxes if not box.client.gone]
+        self._poll(self._boxes)
         self._polled = [box for box in self._boxes if now - box.active_at < BUSY_POLL_SECONDS]
 
-    def _poll(self) -> None:
-        for box in self._polled:
+    def _poll_next(self) -> None:
+        """Poll one box after another, so that the end of a batch is noticed between any two."""
+        if self._polled:
+            self._last_polled = (self._last_polled + 1) % len(self._polled)
+            self._poll([self._polled[self._last_polled]])
+
+    def _poll(self, boxes: Iterable[LinkedBox]) -> None:
+        for box in boxes:
             if box.client.gone:
                 continue
             try:
@@ -165,7 +176,7 @@ class MailboxShardEnd:
         now = time.perf_counter()
         if self._wake.is_set() or now > self._sweep_at:
             self._sweep(now)
-        self._poll()
+        self._poll(self._polled)
         return bool(self._arrivals or self._tasks.pending)
 
     def execute(self, batch: Batch) -> None:
@@ -184,7 +195,7 @@ class MailboxShardEnd:
             source = access.rows + start * self._row_bytes
             target = access.lane + start * self._answer_bytes
             moves.append((stop - start, source, target, echo, access.flag, call.word))
-        for index in self._mover.run(call.layer, moves, self._poll):
+        for index in self._mover.run(call.layer, moves, self._poll_next):
             boxes[index].drop_for_bad_ids()
         self._send_answers(answered)
 
@@ -201,8 +212,8 @@ class MailboxShardEnd:
                 box.client.report_alone(is_computing=False)
             box.access.answered()
         self._keep_polling(boxes)
-        self._poll()
+        self._poll(boxes)
         deadline = time.perf_counter() + ANSWER_SECONDS
-        for box in boxes:
-            while box.access.is_answering and time.perf_counter() < deadline:
-                self._poll()
+        while boxes and time.perf_counter() < deadline:
+            boxes = [box for box in boxes if box.access.is_answering]
+            self._poll(boxes)
