@@ -1,8 +1,9 @@
 import contextlib
 import functools
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
+SERVERS_AT_ONCE = 8
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -33,40 +34,42 @@ def start():
 
 
 @pytest.fixture(scope="package")
-def servers(request, tmp_path_factory, under_mps):
-    """The servers of all selected tests. They start together, since compiling needs no GPU."""
+def server_queue(request, tmp_path_factory, under_mps):
+    """For each selected case, its split server and an unsplit one that is named after its model."""
     from support.gpu_cases import CASES, write_model
     from support.gpu_comparison import arguments_for
     from support.private_network import private_network
+    from support.server_queue import ServerQueue
     from support.servers import AfdRun, Unsplit
 
     folder = tmp_path_factory.mktemp("servers")
-    calls = (getattr(item, "callspec", None) for item in request.session.items)
-    names = {call.params["case"] for call in calls if call and "case" in call.params}
-    models = {model: write_model(model, folder) for model in {CASES[n].model for n in names}}
-    with private_network(), contextlib.ExitStack() as stack:
-        started = {}
-        for model, path in models.items():
-            started[model] = stack.enter_context(
-                Unsplit(path, arguments_for(model), folder / f"{model}.whole")
-            )
-        for name in names:
-            spec = {
-                "model": {"name": str(models[CASES[name].model])},
-                "engine": {"args": arguments_for(CASES[name].model)},
-            }
-            environment = under_mps if CASES[name].under_mps else {}
-            server = AfdRun(spec | CASES[name].spec, folder / name, environment, CASES[name].flags)
-            started[name] = stack.enter_context(server)
-        yield started
-        with ThreadPoolExecutor(len(started)) as pool:
-            list(pool.map(lambda server: server.__exit__(), started.values()))
+    path_of = functools.cache(lambda model: write_model(model, folder))
+
+    def start(name):
+        if name not in CASES:
+            return Unsplit(path_of(name), arguments_for(name), folder / f"{name}.whole")
+        case = CASES[name]
+        model, engine = {"name": str(path_of(case.model))}, {"args": arguments_for(case.model)}
+        spec = {"model": model, "engine": engine} | case.spec
+        return AfdRun(spec, folder / name, under_mps if case.under_mps else {}, case.flags)
+
+    tests = [item for item in request.session.items if "server_queue" in item.fixturenames]
+    cases = {test: test.callspec.params["case"] for test in tests}
+    needs = {test: (CASES[case].model, case) for test, case in cases.items()}
+    with private_network(), contextlib.closing(ServerQueue(needs, start, SERVERS_AT_ONCE)) as queue:
+        yield queue
+
+
+@pytest.fixture
+def servers(request, server_queue):
+    server_queue.advance_to(request.node)
+    return server_queue.running
 
 
 @pytest.fixture(scope="package")
-def baseline_of(servers):
+def baseline_of(server_queue):
     from support.gpu_cases import CASES
     from support.gpu_comparison import Baseline
 
-    of_model = functools.cache(lambda model: Baseline(servers[model].wait()))
+    of_model = functools.cache(lambda model: Baseline(server_queue.running[model].wait()))
     return lambda case: of_model(CASES[case].model)
