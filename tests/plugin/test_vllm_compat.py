@@ -1,11 +1,12 @@
 """Our names and patches against the installed vLLM. `make test` runs this on both releases."""
 
+import contextlib
 from importlib import metadata
 
 import pytest
 
-from support import compat
-from support.children import ChildError, in_child
+from support import compat, starts
+from support.children import Child, ChildError, in_child
 from support.engines import shard_config
 
 pytestmark = pytest.mark.model
@@ -30,6 +31,13 @@ def test_one_rank_halves_large_batches_but_not_while_it_profiles(checkpoint):
 def test_microbatches_refuse_to_take_turns_at_all_reduces(checkpoint):
     with pytest.raises(ChildError, match="cannot be used with --dbo-schedule all-reduce-overlap"):
         in_child(compat.halves, checkpoint("llama"), [], dbo_schedule="all-reduce-overlap")
+
+
+def test_a_shards_process_group_keeps_its_store(checkpoint):
+    """Without it, NCCL's monitor logs a stack trace every five minutes."""
+    read_back = Child(starts.read_back_from_a_shards_store, checkpoint("qwen3_moe"), b"kept")
+    with contextlib.closing(read_back):
+        assert read_back.result(timeout=120) == b"kept"
 
 
 def test_a_spawned_engine_accepts_the_configuration(checkpoint):

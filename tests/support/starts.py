@@ -65,6 +65,14 @@ def load_first_shard(model, afd, prepare=None, **engine):
     return log.getvalue()
 
 
+def read_back_from_a_shards_store(model, value):
+    from torch.distributed.distributed_c10d import _get_default_store
+
+    load_first_shard(model, {})
+    _get_default_store().set("key", value)
+    return _get_default_store().get("key")
+
+
 def in_turn(*steps):
     for step in steps:
         step()

@@ -34,14 +34,20 @@ class Platform(abc.ABC):
     def start_shard(self, vllm_config: Any, local_rank: int) -> torch.device:
         """Does what vLLM's worker would before it loads a model, in a process group of one."""
         device = self.claim_device(local_rank)
-        with tempfile.TemporaryDirectory(prefix="afd-") as folder:
-            store = Path(folder, "store").as_uri()
-            backend = names.current_platform.dist_backend
-            names.init_worker_distributed_environment(
-                vllm_config, 0, store, device.index or 0, backend
-            )
+        backend = names.current_platform.dist_backend
+        names.init_worker_distributed_environment(
+            vllm_config, 0, self._new_store(), device.index or 0, backend
+        )
         names.init_workspace_manager(device)
         return device
+
+    def _new_store(self) -> str:
+        """The URL of a file store for the process group. It must last as long as the process.
+
+        NCCL's monitor reads it every second, and HCCL uses it at a group's first operation.
+        """
+        self._store_folder = tempfile.TemporaryDirectory(prefix="afd-")
+        return Path(self._store_folder.name, "store").as_uri()
 
     def building(self, device: torch.device) -> AbstractContextManager[object]:
         """Surrounds the creation of a model, most of which goes to the meta device."""

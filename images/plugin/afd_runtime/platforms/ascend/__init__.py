@@ -5,9 +5,7 @@ Start at `Ascend` below. No other package may import vllm-ascend.
 
 import copy
 import os
-import tempfile
 from contextlib import AbstractContextManager
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -70,10 +68,7 @@ class Ascend(Platform):
         """vllm-ascend's worker patches vLLM and registers its layers. It gets no model runner."""
         from vllm_ascend.worker.worker import NPUWorker
 
-        # HCCL uses the store at a group's first use, which for some quantizations is while loading.
-        self._store_folder = tempfile.TemporaryDirectory(prefix="afd-")
-        store = Path(self._store_folder.name, "store").as_uri()
-        worker = NPUWorker(vllm_config, self.claim_device(local_rank).index, 0, store)
+        worker = NPUWorker(vllm_config, self.claim_device(local_rank).index, 0, self._new_store())
         device: torch.device = worker._init_device()
         names.init_workspace_manager(device)
         return device
