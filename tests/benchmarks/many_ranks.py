@@ -40,7 +40,8 @@ def _added_microseconds(variant, rows, counts):
         results = {"layer us": layer}
         for count in counts:
             results[f"added us, {count}"] = _trip_microseconds(callers[:count]) - layer
-        # The others have just called, so the shard polls them for another half second.
+        # The others have just called, so the shard polls them for another half second. Three
+        # rounds fit into that on every path but nixlHost.
         results["added us, 1 among idle ranks"] = _trip_microseconds(callers[:1], 3) - layer
     return results
 
