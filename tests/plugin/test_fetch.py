@@ -179,6 +179,16 @@ def test_faults_are_retried_and_logged_and_a_cut_resumes(
         tensor[3].clone()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["revision", "tree"])
+def test_a_hub_that_never_answers_is_asked_again(hub, published, monkeypatch, kind):
+    monkeypatch.setattr(retries, "SILENCE_SECONDS", 0.5)
+    published({STACK: stack()})
+    hub.faults["pod", kind] = ["silence"]
+    assert "model.safetensors" in Repository.at(NAME, None).sizes
+    eventually(lambda: hub.hang_ups == 1, 5)
+
+
 def test_a_traceback_does_not_show_the_signed_address(hub, published, opened, monkeypatch):
     monkeypatch.setattr(retries, "MOST_TRIES", 1)
     published({STACK: stack()})

@@ -19,7 +19,7 @@ class Hub:
     """Every model is gated. A client is known by its token, which must start with "hf_".
 
     `faults` maps a client and a kind of request ("revision", "tree", "resolve" or "cdn") to what
-    its next requests meet: a status, "cut", or None for no fault.
+    its next requests meet: a status, "cut", "silence", or None for no fault.
     """
 
     def __init__(self):
@@ -28,6 +28,7 @@ class Hub:
         self.weight_bytes, self.requests = collections.Counter(), collections.Counter()
         self.tokens_at_cdn = []
         self.serves_ranges = True
+        self.hang_ups = 0
         self.lock = threading.Lock()
         self._servers = [_Server(("127.0.0.1", 0), _Handler) for _ in range(2)]
         self.url, self.cdn = (f"http://127.0.0.1:{each.server_port}" for each in self._servers)
@@ -119,6 +120,12 @@ class _Handler(BaseHTTPRequestHandler):
             hub.requests[self._client, kind] += 1
             faults = hub.faults[self._client, kind]
             self._fault = faults.pop(0) if faults else None
+        if self._fault == "silence":
+            self.close_connection = True
+            self.connection.settimeout(30)
+            self.rfile.read()  # It returns when the client hangs up.
+            hub.hang_ups += 1
+            return None
         if isinstance(self._fault, int):
             return self._send(self._fault, b"", {"Retry-After": "0"})
         folder = hub.folders[commit]

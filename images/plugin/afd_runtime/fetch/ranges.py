@@ -9,10 +9,7 @@ from huggingface_hub import get_hf_file_metadata, hf_hub_url
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
 
 from afd_runtime.fetch.repository import Repository
-from afd_runtime.fetch.retries import FetchError, Interrupted, retrying
-
-# A CDN that lacks a range may take a while to send its first byte.
-_TIMEOUT_SECONDS = 60
+from afd_runtime.fetch.retries import SILENCE_SECONDS, FetchError, Interrupted, retrying
 
 
 class RangesUnsupported(FetchError):
@@ -56,7 +53,7 @@ class HubFile:
         headers = build_hf_headers(token=None if on_hub else False)
         headers |= {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         with get_session().stream(
-            "GET", location, headers=headers, timeout=_TIMEOUT_SECONDS
+            "GET", location, headers=headers, timeout=SILENCE_SECONDS
         ) as response:
             status = response.status_code
             if not on_hub and 400 <= status < 500 and status != HTTPStatus.TOO_MANY_REQUESTS:

@@ -1,7 +1,7 @@
 """Retries a request to a hub with exponential back-off, while its errors are transient.
 
 The hub's library retries only some of its calls, and between tries it closes the one HTTP client
-that all threads share.
+that all threads share. Several of its calls have no time limit, and get one here.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, TypeVar
 
-from huggingface_hub.utils import parse_ratelimit_headers
+from huggingface_hub.utils import get_session, parse_ratelimit_headers
 
 from afd_runtime.log import logger
 
@@ -21,6 +21,8 @@ Result = TypeVar("Result")
 # These waits add up to over five minutes, which is the window of the hub's rate limits.
 MOST_TRIES = 12
 FIRST_WAIT_SECONDS = 0.5
+SILENCE_SECONDS = 60
+"""How long a request waits for its next byte. A CDN that lacks a range is slow to begin."""
 _LONGEST_WAIT_SECONDS = 90
 _LONGEST_RETRY_AFTER_SECONDS = 600
 _TRANSIENT = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
@@ -39,6 +41,9 @@ def retrying(
 ) -> Result:
     cancelled = cancelled or threading.Event()
     for tries in itertools.count(1):
+        # This is checked on every try, since the library replaces its client after some errors.
+        if _limit_silence not in (hooks := get_session().event_hooks["request"]):
+            hooks.append(_limit_silence)
         try:
             return attempt()
         except FetchError:
@@ -60,6 +65,11 @@ def retrying(
         if cancelled.wait(wait):
             break
     raise FetchError(f"{what} is no longer needed")
+
+
+def _limit_silence(request: Any) -> None:
+    limits = request.extensions["timeout"]
+    request.extensions["timeout"] = {stage: limits[stage] or SILENCE_SECONDS for stage in limits}
 
 
 def status_of(error: BaseException) -> int | None:
