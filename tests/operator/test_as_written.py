@@ -255,6 +255,7 @@ REFUSED = {
     "model: {name: 'oci://r.example/q:1'}": "{image: {reference: r.example/q:1}}",
     "model: {name: 'https://huggingface.co/Qwen/Q3'}": "use the model's name, Qwen/Q3",
     "model: {name: 'hf.co/Qwen/Q3/tree/v2'}": "Qwen/Q3, with revision: v2",
+    "model: {name: 'a/Q3-GGUF:Q4_K_M'}": "GGUF is not supported",
     "model: {name: 'hf://Qwen/Q3:v2'}": "Qwen/Q3, with revision: v2",
     "model: {name: 'hf://Qwen/Q3/folder'}": "use hf://ORG/NAME",
     "model: {name: 'https://modelscope.cn/models/Qwen/Q3'}": "use Qwen/Q3, and set VLLM_USE_MODELS",
@@ -337,6 +338,12 @@ ACCEPTED = {
     f"{{model: {{name: a/b, {VOLUME}}}, engine: {{env: [{{name: HF_HOME, value: /hf}}]}}}}": (
         "HF_HOME is /hf, which is outside model.volume, so models stay in /models"
     ),
+    f"{{model: {{name: a/b, {VOLUME}}}, ffn: {{env: [{{name: HF_HOME, value: /models}}]}}}}": (
+        "spec.ffn.env: only this role has HF_HOME"
+    ),
+    f"{{model: {{name: a/b, {VOLUME}}}, engine: {{env: [{{name: HF_HOME, value: /models}}]}}}}": "",
+    f"{{model: {{name: a/b, {VOLUME}}},"
+    " ffn: {env: [{name: HF_HUB_CACHE, value: /models}]}}": "",
     f"{{model: {{name: /opt/q, {VOLUME}}}, engine: {{image: mine}}}}": "unless the image has it",
     f"{{model: {{name: /mnt/q, {VOLUME}}}, engine: {json.dumps(MOUNT)}}}": "",
     f"{{model: {{name: /dev/shm/q, {VOLUME}}}, engine: {json.dumps(COPIER)}}}": "",

@@ -149,5 +149,7 @@ def _advice_on_shell_text(name: str) -> str:
 
 
 def _use_hub_name(name: str, revision: str | None) -> str:
+    if name.lower().endswith("-gguf"):  # What follows such a name is a quantization.
+        return "GGUF is not supported, so name a repository that has safetensors files"
     advice = f"use the model's name, {name}"
     return f"{advice}, with revision: {revision}" if revision else advice

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from afd_operator.api.names import HOME_MOUNT, MODEL_MOUNT, MODEL_VOLUME, SHM_MOUNT, Role
+from afd_operator.api.names import HOME_MOUNT, MODEL_MOUNT, MODEL_VOLUME, ROLES, SHM_MOUNT, Role
 from afd_operator.api.schema import Problem
 from afd_operator.api.spec_fields import SpecFields
 from afd_operator.api.variables import with_values
@@ -50,6 +50,25 @@ def model_warnings(spec: SpecFields) -> Iterator[Problem]:
                     f"{name} is {value or 'empty'}, which is outside model.volume, "
                     f"so models {outcome}; remove it, or use a folder below {MODEL_MOUNT}",
                 )
+    if _caches_on_volume(spec) and not spec.unsplit:
+        yield from _caches_apart(spec)
+
+
+def _caches_apart(spec: SpecFields) -> Iterator[Problem]:
+    """A variable that only one role has makes the volume hold the model twice."""
+    for name in (HUB_CACHE_VARIABLE, *_FALLBACK_VARIABLES):
+        attention, ffn = (spec.variable(role, name) for role in ROLES)
+        if attention.field and ffn.field:
+            return
+        role, given = (ROLES[0], attention) if attention.field else (ROLES[1], ffn)
+        is_default = name == HUB_CACHE_VARIABLE and given.value == MODEL_MOUNT
+        if given.field and not is_default and not _is_off_the_volume(spec, role, name):
+            yield Problem(
+                f"spec.{given.field}",
+                f"only this role has {name}, so each role may download the model into a folder "
+                "of its own; set it in engine.env",
+            )
+            return
 
 
 def _caches_on_volume(spec: SpecFields) -> bool:
