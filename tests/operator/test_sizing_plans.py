@@ -186,7 +186,8 @@ def test_split_and_unsplit_are_compared_on_one_network(plan):
         *((each["splits"][0], each["unsplit"]) for each in (rdma, slow, tcp)), strict=True
     ):
         travel = [each["stepMs"]["transfer"] / each["batch"] for each in speeds]
-        assert travel[0] < travel[1] < travel[2]
+        # The slower two are in no order: one has the higher rate, the other the cheaper call.
+        assert travel[0] < min(travel[1:])
     assert "rdma (assumed; see --network): 50 GB/s" in plan()[1]
 
 

@@ -24,8 +24,8 @@ _COLLECTIVE_SECONDS = 10 * MICRO
 _NETWORK_COLLECTIVE_SECONDS = 30 * MICRO
 _HCCL_TRIP_US = 430
 # What each attention rank after the first adds to a shard's batch, apart from its bytes. With NIXL
-# the shard's one thread spends this time inside NIXL. The figure for hccl is assumed.
-_RANK_US: dict[Transport, float] = {"ipc": 2, "nixl-device": 44, "nixl": 44, "hccl": 10}
+# it is the work of the shard's one thread. The figure for hccl is assumed.
+_RANK_US: dict[Transport, float] = {"ipc": 2, "nixl-device": 50, "nixl": 50, "hccl": 10}
 
 
 @dataclass(frozen=True)
