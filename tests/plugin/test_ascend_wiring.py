@@ -246,7 +246,7 @@ def test_a_shard_starts_ascends_worker_on_its_own_device_without_a_runner(fake, 
         assert platform.start_shard(None, 3) == "the device"
     (local_rank, rank, store), with_workspace = started
     assert (local_rank, rank, with_workspace) == (1, 0, "the device")
-    assert store.parent.is_dir()
+    assert store.is_file()
 
 
 def test_experts_built_on_the_meta_device_get_a_real_map_and_no_all_to_all(fake):

@@ -1,9 +1,8 @@
 """What the roles ask of an accelerator."""
 
 import abc
-import tempfile
+import os
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,10 +43,10 @@ class Platform(abc.ABC):
     def _new_store(self) -> str:
         """The URL of a file store for the process group. It must last as long as the process.
 
-        NCCL's monitor reads it every second, and HCCL uses it at a group's first operation.
+        NCCL's monitor reads it every second, and HCCL uses it at a group's first operation. The
+        file has no name, so nothing is left behind however the shard ends.
         """
-        self._store_folder = tempfile.TemporaryDirectory(prefix="afd-")
-        return Path(self._store_folder.name, "store").as_uri()
+        return f"file:///proc/self/fd/{os.memfd_create('afd-store')}"
 
     def building(self, device: torch.device) -> AbstractContextManager[object]:
         """Surrounds the creation of a model, most of which goes to the meta device."""
