@@ -11,7 +11,6 @@ class ServerQueue:
 
     def __init__(self, needs, start, at_once):
         self._needs, self._start, self._at_once = needs, start, at_once
-        self._stopping = ThreadPoolExecutor(at_once)
         self.running = {}
 
     def advance_to(self, test):
@@ -25,8 +24,9 @@ class ServerQueue:
 
     def close(self):
         self._stop(list(self.running))
-        self._stopping.shutdown()
 
     def _stop(self, names):
-        for name in names:
-            self._stopping.submit(self.running.pop(name).__exit__)
+        with ThreadPoolExecutor(self._at_once) as pool:
+            stops = [pool.submit(self.running.pop(name).__exit__) for name in names]
+        for stop in stops:
+            stop.result()

@@ -3,8 +3,8 @@
 One thread, the shard's loop, polls all boxes and does everything that touches them. Each link also
 has a thread, which runs `serve`: it chooses the path, and then only reads Wake messages.
 
-On a NIXL path even a poll that finds nothing is a transfer, of about 4 microseconds. So wherever a
-client waits for this loop, only the boxes that have work under way are polled.
+On a NIXL path even a poll that finds nothing is a transfer, of about 4 microseconds. So the loop
+goes through all boxes only to look for calls, and in between serves the transfers under way.
 """
 
 import contextlib
@@ -197,7 +197,10 @@ class MailboxShardEnd:
             moves.append((stop - start, source, target, echo, access.flag, call.word))
         for index in self._mover.run(call.layer, moves, self._poll_next):
             boxes[index].drop_for_bad_ids()
-        self._send_answers(answered)
+        if answered:
+            self._send_answers(answered)
+        else:  # After a slice of a large call, others' calls should get into the next batch.
+            self._poll(self._polled)
 
     def _keep_polling(self, boxes: list[LinkedBox]) -> None:
         now = time.perf_counter()
