@@ -8,6 +8,7 @@ import threading
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -74,12 +75,19 @@ class DeviceGroup:
         return self.stalls
 
 
+def two_groups():
+    there, back = queue.SimpleQueue(), queue.SimpleQueue()
+    return {"attention": DeviceGroup(back, there), "ffn": DeviceGroup(there, back)}
+
+
+def two_wires():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return Wire.connect(listener.getsockname(), 20), Wire(listener.accept()[0], 20)
+
+
 @pytest.mark.parametrize("aborted", ["attention", "ffn"])
 def test_rows_are_refused_if_either_end_was_aborted(own, aborted, hang_ups_are_noticed_late):
-    there, back = queue.SimpleQueue(), queue.SimpleQueue()
-    groups = {"attention": DeviceGroup(back, there), "ffn": DeviceGroup(there, back)}
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        wires = [Wire.connect(listener.getsockname(), 20), Wire(listener.accept()[0], 20)]
+    groups, wires = two_groups(), two_wires()
 
     def join(role, wire):
         backend = Backend("device", lambda *_: groups[role], 20, abort=lambda g: g.aborted.set())
@@ -98,6 +106,49 @@ def test_rows_are_refused_if_either_end_was_aborted(own, aborted, hang_ups_are_n
         ends[aborted].close()
         with pytest.raises(LinkError):
             received.result(20)
+
+
+def test_a_communicator_that_is_made_after_its_link_closed_is_aborted(own):
+    wire, peer = map(own, two_wires())
+    aborts, is_made = queue.SimpleQueue(), threading.Event()
+
+    def first_send(*_):
+        """As in NCCL, the first operation makes the communicator. The peer is lost meanwhile."""
+        peer.close()
+        is_made.wait(20)
+        return mock.Mock()
+
+    slow = mock.Mock(send=first_send)
+    backend = Backend("device", lambda *_: slow, 20, abort=lambda _: aborts.put(is_made.is_set()))
+    end = endpoint({"role": "attention", "host": "127.0.0.1"})
+    with pytest.raises(LinkError, match="closed"):
+        group.GroupCarrier(backend, wire, end, DeviceLock())
+    assert aborts.get(timeout=20) is False
+    is_made.set()
+    assert aborts.get(timeout=20) is True
+
+
+def test_attention_destroys_a_group_only_after_the_models_queued_collectives(own, monkeypatch):
+    events = []
+    accelerator = mock.Mock(synchronize=lambda _: events.append("the device is idle"))
+    monkeypatch.setattr(torch, "accelerator", accelerator)
+    monkeypatch.setattr(torch, "Stream", mock.Mock())
+    groups = two_groups()
+
+    def join(role, wire):
+        def destroy(_):
+            events.append(f"{role} destroys")
+
+        backend = Backend("device", lambda *_: groups[role], 20, destroy=destroy)
+        end = endpoint({"role": role, "host": "127.0.0.1"}, device="meta")
+        return own(group.GroupCarrier(backend, wire, end, DeviceLock()))
+
+    with ThreadPoolExecutor(2) as pool:
+        attention, _ = pool.map(join, groups, two_wires())
+    events.clear()
+    attention.close()
+    eventually(lambda: "attention destroys" in events)
+    assert events == ["the device is idle", "attention destroys"]
 
 
 def two_sets(own, connector, **options):
