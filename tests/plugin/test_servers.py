@@ -84,3 +84,13 @@ def test_on_sigterm_the_first_pod_finishes_the_streams_of_both(run, model):
         os.kill(run.pods()[ATTENTION[0]][0], signal.SIGTERM)
         assert_exact(model, [each.result() for each in streams])
     assert "draining in-flight requests" in run.log(f"m-{ATTENTION[0]}")
+
+
+@pytest.mark.long
+def test_data_parallel_ranks_of_one_pod_need_no_numa_node_each(model, tmp_path):
+    """Left to itself, vLLM 0.35 would ask for one."""
+    spec = cpu_spec(model, f"--kv-cache-memory-bytes={2**25}") | {
+        "topology": {"attention": {"dataParallel": 2}},
+    }
+    with private_network(), AfdRun(spec, tmp_path) as run:
+        assert_exact(model, run.wait().complete(prompts(), 6, logprobs=5))

@@ -32,6 +32,19 @@ def select() -> None:
     )
     replace(CpuPlatform, "check_and_update_config", staticmethod(functools.partial(check, other)))
     replace(CpuPlatform, "uses_standalone_cpu_model_runner", staticmethod(lambda: True))
+    _share_memory_nodes()
+
+
+def _share_memory_nodes() -> None:
+    """vLLM gives each data-parallel rank NUMA nodes of its own, and stops if a host has too few.
+
+    The plugin leaves that binding to the kubelet, so all ranks may use the same nodes.
+    """
+    from vllm.utils import cpu_resource_utils
+
+    name = "get_visible_memory_node"
+    visible = original(cpu_resource_utils, name, ("assigned_node_ids",))
+    replace(cpu_resource_utils, name, lambda assigned_node_ids=None: visible())
 
 
 class SelectOnUnpickle(RunsOnUnpickle):
