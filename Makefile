@@ -11,8 +11,12 @@ PYTEST_035 := PATH="$(CURDIR)/$(BIN_035):$$PATH" python -m pytest
 SPLIT := tests/plugin/test_families.py::test_a_split_model_answers_as_the_unsplit_one
 FEW_ON_035 := tests/plugin/test_vllm_compat.py tests/plugin/test_cpu_sampling.py \
 	'$(SPLIT)[deepseek_v3-gate-ffn-2x1]' '$(SPLIT)[olmoe-async-3x1]'
-# Ascend, and drafts on a CPU, are refused on 0.35.
-ONLY_ON_030 := $(wildcard tests/plugin/test_ascend_*.py tests/plugin/test_draft*.py)
+# On 0.35, Ascend is refused, and vLLM's CPU runner has no drafts and cannot run Kimi.
+# test_refused_first has vLLM configure every accelerator as a CPU, so it meets the same limits.
+ONLY_ON_030 := $(wildcard tests/plugin/test_ascend_*.py tests/plugin/test_draft*.py) \
+	tests/plugin/test_refused_first.py \
+	tests/plugin/test_fetch_roles.py::test_a_draft_adds_only_its_own_layer \
+	tests/plugin/test_blocks.py::test_a_sum_for_other_settings_does_not_refuse_a_block
 
 .PHONY: setup setup-0.35 lint check test test-long test-0.35 test-nixl-1.4 census test-images demo images
 
@@ -57,7 +61,7 @@ test-long: setup
 
 # The model tests on vLLM 0.35, of which `make test` runs a few.
 test-0.35: setup-0.35
-	$(PYTEST_035) -m 'model and not cluster' tests/plugin $(addprefix --ignore=,$(ONLY_ON_030))
+	$(PYTEST_035) -m 'model and not cluster' tests/plugin $(addprefix --deselect=,$(ONLY_ON_030))
 
 # The links on the NIXL that vLLM's CUDA image brings.
 test-nixl-1.4: setup

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from support import faults
 from support.children import ChildError, in_child
 from support.engines import Split, placement
-from support.starts import configure, configure_each, link_trouble
+from support.starts import configure, configure_as_if_with_triton, configure_each, link_trouble
 
 pytestmark = pytest.mark.model
 
@@ -47,7 +47,9 @@ def test_microbatches_are_refused_where_they_could_overlap_nothing(checkpoint):
 
 
 def test_without_the_afd_key_the_plugin_changes_nothing(checkpoint):
-    seen = in_child(configure, checkpoint("llama"), {"other": 1}, enable_lora=True)
+    seen = in_child(
+        configure_as_if_with_triton, checkpoint("llama"), {"other": 1}, enable_lora=True
+    )
     assert seen["worker"] == "vllm.v1.worker.cpu_worker.CPUWorker"
     assert seen["additional_config"] == {"other": 1}
 

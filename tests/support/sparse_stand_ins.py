@@ -29,6 +29,7 @@ def dense_attention():
     """For DeepSeek V3.2 and GLM-MoE-DSA: exact while the indexer would keep every token."""
     from vllm.model_executor.layers.linear import MergedColumnParallelLinear
     from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLAAttention
+    from vllm.models.common.ops.sequence_parallel import sp_all_gather
     from vllm.models.deepseek_v32.nvidia import model
 
     class DenseAttention(DeepseekV2MLAAttention):
@@ -47,6 +48,9 @@ def dense_attention():
                 reduce_results=False,
                 **{size: getattr(config, size) for size in sizes},
             )
+            # Under sequence parallelism, 0.30's layer gathers the rows, and 0.35's attention does.
+            is_sharded = vllm_config.parallel_config.use_sequence_parallel_moe
+            self.gathers = is_sharded and releases.installed() != "0.30"
             # Loaded, but never run.
             heads, width = config.index_n_heads, config.index_head_dim
             self.indexer = nn.Module()
@@ -62,6 +66,8 @@ def dense_attention():
             self.indexer.requires_grad_(False)
 
         def forward(self, positions, hidden_states):
+            if self.gathers:
+                hidden_states = sp_all_gather(hidden_states)[: len(positions)]
             return super().forward(positions, hidden_states, None)
 
     allow_on_cpu()

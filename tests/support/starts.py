@@ -2,6 +2,7 @@
 
 import io
 import logging
+from unittest.mock import patch
 
 from afd_runtime.config import ConfigError
 from afd_runtime.log import logger
@@ -22,6 +23,12 @@ def configure(model, given, **engine):
         "worker": config.parallel_config.worker_cls,
         "model": config.model_config.hf_config.to_dict(),
     }
+
+
+def configure_as_if_with_triton(model, given, **engine):
+    """Left to itself, vLLM 0.35 refuses an x86 CPU that has no Triton."""
+    with patch("vllm.triton_utils.HAS_TRITON", True):
+        return configure(model, given, **engine)
 
 
 def configure_each(model, role, settings):
