@@ -12,9 +12,9 @@ SPLIT := tests/plugin/test_families.py::test_a_split_model_answers_as_the_unspli
 FEW_ON_035 := tests/plugin/test_vllm_compat.py tests/plugin/test_cpu_sampling.py \
 	'$(SPLIT)[deepseek_v3-gate-ffn-2x1]' '$(SPLIT)[olmoe-async-3x1]'
 # On 0.35, Ascend is refused, and vLLM's CPU runner has no drafts and cannot run Kimi.
-# test_refused_first has vLLM configure every accelerator as a CPU, so it meets the same limits.
+# The test_they_agree tests have vLLM configure every accelerator as a CPU, with the same limits.
 ONLY_ON_030 := $(wildcard tests/plugin/test_ascend_*.py tests/plugin/test_draft*.py) \
-	tests/plugin/test_refused_first.py \
+	tests/plugin/test_refused_first.py::test_they_agree \
 	tests/plugin/test_fetch_roles.py::test_a_draft_adds_only_its_own_layer \
 	tests/plugin/test_blocks.py::test_a_sum_for_other_settings_does_not_refuse_a_block
 
